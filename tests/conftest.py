@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of checkpoints, photos and expected outputs, which are not ours to ship."""
+    folder = os.environ.get("PDCONV_TEST_DATA")
+    if not folder:
+        pytest.skip("PDCONV_TEST_DATA does not name the folder of test data")
+    return Path(folder).resolve()
