@@ -1,2 +1,19 @@
-#include <pybind11/pybind11.h>
-PYBIND11_MODULE(_avx512, m) {}
+#include "casters.h"
+#include "cpu/kernels.h"
+
+namespace {
+
+void bind(pybind11::module_& module) {
+  using namespace pdconv::cpu;
+  const auto def = [&](const char* name, auto kernel) {
+    module.def(name, kernel, pybind11::call_guard<pybind11::gil_scoped_release>());
+  };
+  (void)def;
+}
+
+}  // namespace
+
+// This object is linked into every instruction set's module; Python calls the entry of its name.
+PYBIND11_MODULE(_baseline, module) { bind(module); }
+PYBIND11_MODULE(_avx2, module) { bind(module); }
+PYBIND11_MODULE(_avx512, module) { bind(module); }

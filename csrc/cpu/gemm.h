@@ -1,0 +1,44 @@
+// The matrix product that every dense CPU kernel is built on. Operands should sit in cache.
+#pragma once
+
+#include "simd.h"
+
+namespace pdconv::cpu {
+
+// Where one term of a sum of products starts in A and in B.
+struct Term {
+  Index a = 0, b = 0;
+};
+
+// C = relu?(bias + sum over terms of A[term.a:] B[term.b:]) + addend, with A rows x depth and B
+// depth x columns. Terms are how a convolution's taps, or a tile's rows, join one product.
+template <class R>
+struct Product {
+  Index rows = 0, columns = 0, depth = 0;
+  const R* a = nullptr;
+  Index a_row = 0, a_depth = 1;  // any strides, so A may be transposed
+  const R* b = nullptr;          // its rows and `bias` are read up to a whole vector
+  Index b_depth = 0;
+  R* c = nullptr;
+  Index c_row = 0;
+  const R* bias = nullptr;
+  bool relu = false;
+  const R* addend = nullptr;  // may be C itself
+  Index addend_row = 0;
+  const Term* terms = &kOneTerm;
+  Index term_count = 1;
+
+  static constexpr Term kOneTerm = {};
+};
+
+template <class R>
+void multiply(const Product<R>& product);
+
+// A row length of whole vectors for `count` elements, which walks through all the cache's sets.
+template <class R>
+constexpr Index pitch_for(Index count) {
+  const Index pitch = round_up(count, kLanes<R>);
+  return pitch * sizeof(R) % 512 == 0 ? pitch + 64 / sizeof(R) : pitch;
+}
+
+}  // namespace pdconv::cpu

@@ -1,0 +1,284 @@
+// Vectors as wide as the instruction set that this file is compiled for.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "view.h"
+
+#define PDCONV_INLINE inline __attribute__((always_inline))
+#define PDCONV_INLINE_LAMBDA __attribute__((always_inline))
+#define PDCONV_UNROLL _Pragma("GCC unroll 32")
+
+namespace pdconv::cpu {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kVectorBytes = 16, kRegisters = 32;
+#else
+constexpr int kVectorBytes = 16, kRegisters = 16;
+#endif
+
+struct Half {
+  uint16_t bits;
+};
+struct BFloat16 {
+  uint16_t bits;
+};
+
+// The type in which values stored as T are summed.
+template <class T>
+using RealOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <class R>
+constexpr int kLanes = kVectorBytes / sizeof(R);
+
+template <class T, int Lanes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(Lanes * sizeof(T))));
+};
+template <class R>
+using Vec = typename VectorOf<R, kLanes<R>>::type;
+template <class R>
+using Mask = decltype(Vec<R>{} < Vec<R>{});
+
+template <class R>
+PDCONV_INLINE Vec<R> splat(R value) {
+  return value - Vec<R>{};  // adding would turn -0 into +0, so it could not be optimised away
+}
+
+// All ones in the first `count` lanes.
+template <class R>
+PDCONV_INLINE Mask<R> first_lanes(int count) {
+  Vec<R> index = {};
+  PDCONV_UNROLL
+  for (int i = 0; i < kLanes<R>; ++i) index[i] = i;
+  return index < static_cast<R>(count);
+}
+
+// NaN passes, as in torch.relu.
+template <class V>
+PDCONV_INLINE V relu(V v) {
+  return V{} > v ? V{} : v;
+}
+
+// The gradient of relu(input).
+template <class V>
+PDCONV_INLINE V relu_gradient(V grad, V input) {
+  return input <= V{} ? V{} : grad;
+}
+
+template <class R>
+PDCONV_INLINE R sum_lanes(Vec<R> v) {
+  R sum = 0;
+  PDCONV_UNROLL
+  for (int i = 0; i < kLanes<R>; ++i) sum += v[i];
+  return sum;
+}
+
+namespace detail {
+
+using Words = VectorOf<uint32_t, kLanes<float>>::type;
+using Shorts = VectorOf<uint16_t, kLanes<float>>::type;
+
+// What a vector of T looks like in memory.
+template <class T>
+using Stored = std::conditional_t<sizeof(T) == 2, Shorts, Vec<RealOf<T>>>;
+
+template <class T>
+PDCONV_INLINE Vec<RealOf<T>> widen(Stored<T> v) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+#if defined(__AVX512F__)
+    return (Vec<float>)((Words)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)v) << 16);
+#elif defined(__AVX2__)
+    return (Vec<float>)((Words)_mm256_cvtepu16_epi32((__m128i)v) << 16);
+#else
+    return (Vec<float>)(__builtin_convertvector(v, Words) << 16);
+#endif
+  } else if constexpr (std::is_same_v<T, Half>) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_cvtph_ps(0xffff, (__m256i)v);
+#elif defined(__AVX2__)
+    return _mm256_cvtph_ps((__m128i)v);
+#elif defined(__aarch64__)
+    return __builtin_convertvector((VectorOf<__fp16, 4>::type)v, Vec<float>);
+#else
+    const Words bits = __builtin_convertvector(v, Words), rest = bits & 0x7fff;
+    const Words normal = (rest << 13) + (112 << 23);
+    const Words tiny = (Words)(__builtin_convertvector(rest, Vec<float>) * 0x1p-24f);
+    const Words magnitude = rest >= 0x7c00 ? normal | 0x7f800000 : rest < 0x400 ? tiny : normal;
+    return (Vec<float>)(magnitude | (bits & 0x8000) << 16);
+#endif
+  } else {
+    return v;
+  }
+}
+
+// Rounds to nearest, ties to even.
+template <class T>
+PDCONV_INLINE Stored<T> narrow(Vec<RealOf<T>> v) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const Words bits = (Words)v, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return __builtin_convertvector(v == v ? rounded : Words{} + 0x7fc0, Shorts);
+  } else if constexpr (std::is_same_v<T, Half>) {
+#if defined(__AVX512F__)
+    return (Shorts)_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+    return (Shorts)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+    return (Shorts) __builtin_convertvector(v, VectorOf<__fp16, 4>::type);
+#else
+    const Words bits = (Words)v, rest = bits & 0x7fffffff;
+    const Words normal = (rest - (112 << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
+    const Words tiny = (Words)((Vec<float>)rest + 0.5f) - 0x3f000000;
+    const Words huge = rest > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
+    const Words magnitude = rest >= 0x47800000 ? huge : rest < 0x38800000 ? tiny : normal;
+    return __builtin_convertvector(magnitude | (bits >> 16 & 0x8000), Shorts);
+#endif
+  } else {
+    return v;
+  }
+}
+
+// Trades the off-diagonal blocks, S lanes wide, between two rows.
+template <class R, int S, int... I>
+PDCONV_INLINE void trade_blocks(Vec<R>& a, Vec<R>& b, std::integer_sequence<int, I...>) {
+  constexpr int L = kLanes<R>;
+#ifdef __clang__
+  const Vec<R> low = __builtin_shufflevector(a, b, (I & S ? L + I - S : I)...);
+  b = __builtin_shufflevector(a, b, (I & S ? L + I : I + S)...);
+#else
+  const Vec<R> low = __builtin_shuffle(a, b, Mask<R>{(I & S ? L + I - S : I)...});
+  b = __builtin_shuffle(a, b, Mask<R>{(I & S ? L + I : I + S)...});
+#endif
+  a = low;
+}
+
+}  // namespace detail
+
+template <class T>
+PDCONV_INLINE Vec<RealOf<T>> load(const T* source) {
+  detail::Stored<T> v;
+  std::memcpy(&v, source, sizeof v);
+  return detail::widen<T>(v);
+}
+
+template <class T>
+PDCONV_INLINE void store(T* target, Vec<RealOf<T>> v) {
+  // A typed store, unlike memcpy, lets the compiler keep indices and pointers in registers.
+  typedef detail::Stored<T> Unaligned __attribute__((aligned(sizeof(T))));
+  if constexpr (sizeof(T) == 2) {
+    const detail::Shorts bits = detail::narrow<T>(v);
+    std::memcpy(static_cast<void*>(target), &bits, sizeof bits);
+  } else {
+    *reinterpret_cast<Unaligned*>(target) = v;
+  }
+}
+
+// Reads `count` elements, 0 to kLanes, and fills the other lanes with zero. Sanitised builds avoid
+// masked instructions, which AddressSanitizer cannot see.
+template <class T>
+PDCONV_INLINE Vec<RealOf<T>> load(const T* source, int count) {
+  using Stored = detail::Stored<T>;
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+  const unsigned lanes = (1u << count) - 1;
+  if constexpr (sizeof(T) == 2) {
+    return detail::widen<T>((Stored)_mm256_maskz_loadu_epi16(lanes, source));
+  } else if constexpr (sizeof(T) == 4) {
+    return _mm512_maskz_loadu_ps(lanes, source);
+  } else {
+    return _mm512_maskz_loadu_pd(lanes, source);
+  }
+#else
+  if (count == kLanes<RealOf<T>>) return load(source);
+#if defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
+  if constexpr (std::is_same_v<T, float>) {
+    return _mm256_maskload_ps(source, (__m256i)first_lanes<float>(count));
+  }
+#endif
+  Stored v = {};
+  std::memcpy(&v, source, count * sizeof(T));
+  return detail::widen<T>(v);
+#endif
+}
+
+// Writes the first `count` lanes.
+template <class T>
+PDCONV_INLINE void store(T* target, Vec<RealOf<T>> v, int count) {
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+  const unsigned lanes = (1u << count) - 1;
+  if constexpr (sizeof(T) == 2) {
+    _mm256_mask_storeu_epi16(target, lanes, (__m256i)detail::narrow<T>(v));
+  } else if constexpr (sizeof(T) == 4) {
+    _mm512_mask_storeu_ps(target, lanes, v);
+  } else {
+    _mm512_mask_storeu_pd(target, lanes, v);
+  }
+#else
+  if (count == kLanes<RealOf<T>>) return store(target, v);
+  // Copies of fixed sizes compile to plain moves; masked stores are slow before AVX-512.
+  const detail::Stored<T> stored = detail::narrow<T>(v);
+  const T* from = reinterpret_cast<const T*>(&stored);
+  PDCONV_UNROLL
+  for (int piece = kLanes<RealOf<T>> / 2; piece > 0; piece /= 2) {
+    if (!(count & piece)) continue;
+    std::memcpy(static_cast<void*>(target), from, piece * sizeof(T));
+    target += piece, from += piece;
+  }
+#endif
+}
+
+template <class T>
+PDCONV_INLINE RealOf<T> load_scalar(const T* source) {
+  if constexpr (sizeof(T) == 2) {
+    return detail::widen<T>(detail::Shorts{source->bits})[0];
+  } else {
+    return *source;
+  }
+}
+
+template <class T>
+PDCONV_INLINE void store_scalar(T* target, RealOf<T> value) {
+  if constexpr (sizeof(T) == 2) {
+    target->bits = detail::narrow<T>(splat(value))[0];
+  } else {
+    *target = value;
+  }
+}
+
+template <class R, int S = 1>
+PDCONV_INLINE void transpose(Vec<R> (&rows)[kLanes<R>]) {
+  PDCONV_UNROLL
+  for (int i = 0; i < kLanes<R>; ++i) {
+    if (i & S) continue;
+    detail::trade_blocks<R, S>(rows[i], rows[i + S], std::make_integer_sequence<int, kLanes<R>>{});
+  }
+  if constexpr (2 * S < kLanes<R>) transpose<R, 2 * S>(rows);
+}
+
+// Calls `body(T{})` with the type T that `dtype` names, among those that are summed as R.
+template <class R, class Body>
+PDCONV_INLINE void with_storage_type(DType dtype, Body&& body) {
+  if constexpr (std::is_same_v<R, float>) {
+    if (dtype == DType::kFloat16) return body(Half{});
+    if (dtype == DType::kBFloat16) return body(BFloat16{});
+  }
+  body(R{});
+}
+
+// Calls `body(R{})` with the type R in which `dtype` is summed.
+template <class Body>
+void with_real_type(DType dtype, Body&& body) {
+  dtype == DType::kFloat64 ? body(double{}) : body(float{});
+}
+
+}  // namespace pdconv::cpu

@@ -1,0 +1,50 @@
+"""The C++ kernels, for the widest instruction set that this processor has."""
+
+import importlib
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from .interface import Kernels
+
+# Past this many products for each pixel, the weights outgrow the cache and oneDNN's blocking wins.
+_MAX_DENSE_WEIGHTS = 160 * 1024
+
+
+class CpuKernels:
+    fuses_pool = True
+
+    def __init__(self, instruction_set: str) -> None:
+        self.name = f"C++ ({instruction_set})"
+        module = importlib.import_module(f"{__package__}._{instruction_set}")
+        for name, kernel in vars(module).items():
+            if not name.startswith("_"):
+                setattr(self, name, _threaded(kernel))
+
+    def refusal(self, operator: str, x: Tensor) -> str | None:
+        return None
+
+    def beats_vendor(self, operator: str, x: Tensor, out_channels: int, taps: int) -> bool:
+        return x.shape[1] * out_channels * taps <= _MAX_DENSE_WEIGHTS
+
+
+def _threaded(kernel: Callable[..., None]) -> Callable[..., None]:
+    return lambda *arguments: kernel(torch.get_num_threads(), *arguments)
+
+
+def instruction_sets() -> list[str]:
+    """Those that were built and that this processor runs, the widest first."""
+    known = ["avx512", "avx2", "baseline"]
+    capability = torch.backends.cpu.get_cpu_capability().lower()
+    usable = known[known.index(capability) :] if capability in known else ["baseline"]
+    return [name for name in usable if find_spec(f"{__package__}._{name}")]
+
+
+def load() -> Kernels:
+    usable = instruction_sets()
+    if not usable:
+        raise ImportError("the CPU kernels were not built: reinstall on Linux with GCC or Clang")
+    return cast(Kernels, CpuKernels(usable[0]))

@@ -1,0 +1,69 @@
+"""Argument checks and dtype rules that the operators share."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..stencil import Stencil
+
+
+def real_dtype(x: Tensor) -> torch.dtype:
+    """The dtype of the parameters and sums that go with the activation x."""
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def autocast(x: Tensor) -> Tensor:
+    """x as autocast would hand it to a convolution."""
+    if not torch._C._is_any_autocast_enabled() or x.dtype == torch.float64:
+        return x
+    device_type = x.device.type
+    if x.is_floating_point() and torch.is_autocast_enabled(device_type):
+        return x.to(torch.get_autocast_dtype(device_type))
+    return x
+
+
+def check_activation(name: str, x: Tensor, ranks: Sequence[int] = (4, 5)) -> None:
+    if x.dim() not in ranks:
+        expected = " or ".join(map(str, ranks))
+        raise ValueError(f"{name} must have {expected} dimensions, but has shape {tuple(x.shape)}")
+    if not x.is_floating_point():
+        raise TypeError(f"{name} must be floating point, not {x.dtype}")
+    if x.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, not {x.layout}")
+
+
+def check_tensor(
+    name: str, tensor: Tensor | None, shape: Sequence[int], x: Tensor, dtype: torch.dtype
+) -> None:
+    """An optional companion of the input x must have this shape and dtype, and x's device."""
+    if tensor is None:
+        return
+    if tensor.shape != shape:
+        raise ValueError(
+            f"{name} must have shape {tuple(shape)} for an input of shape {tuple(x.shape)}, "
+            f"but has {tuple(tensor.shape)}"
+        )
+    if tensor.dtype != dtype:
+        raise TypeError(f"{name} must be {dtype} for a {x.dtype} input, not {tensor.dtype}")
+    if tensor.device != x.device:
+        raise ValueError(f"{name} is on {tensor.device} but the input is on {x.device}")
+
+
+def check_parameter(name: str, parameter: Tensor | None, shape: Sequence[int], x: Tensor) -> None:
+    check_tensor(name, parameter, shape, x, real_dtype(x))
+
+
+def checked_output_size(x: Tensor, stencil: Stencil) -> tuple[int, ...]:
+    check_activation("input", x)
+    size = stencil.output_size(x.shape[2:])
+    if any(length < 1 for length in (*size, *x.shape[1:])):
+        raise ValueError(
+            f"input of shape {tuple(x.shape)} is too small: with this kernel and padding "
+            f"the output's size would be {size}"
+        )
+    return size
+
+
+def contiguous(parameter: Tensor | None) -> Tensor | None:
+    return None if parameter is None else parameter.contiguous()

@@ -1,0 +1,141 @@
+"""The dense stencil: a convolution over any list of taps, with its neighbours fused in."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..stencil import Stencil
+from .checks import check_parameter, check_tensor, checked_output_size, contiguous
+from .dispatch import kernels_for, stencil_refusal, use_kernels
+from .operator import Maybe, Operator, empty
+from .pool import allocate_pooled, max_pool, pooled_shape
+from .reference import convolve, round_keeping_sum
+
+
+def dense(
+    x: Tensor,
+    weight: Tensor,
+    bias: Maybe,
+    stencil: Stencil,
+    groups: int = 1,
+    residual: Maybe = None,
+    relu_input: bool = False,
+    relu: bool = False,
+    pool: bool = False,
+) -> Tensor:
+    """pool?(relu?(stencil(relu?(x)) + bias) + residual). `weight` is (O, C / groups, K)."""
+    refusal = stencil_refusal(stencil)
+    if groups != 1:
+        refusal = f"groups={groups} is neither dense nor depthwise"
+    elif stencil.stride != (1, 1):
+        refusal = f"the dense kernels take stride 1, not {stencil.stride}"
+    if not use_kernels("dense", x, refusal, (weight.shape[0], len(stencil.taps))):
+        _check(x, weight, bias, residual, stencil, groups)
+        weight = round_keeping_sum(weight, x.dtype)
+        bias = None if bias is None else bias.to(x.dtype)
+        return _reference(x, weight, bias, residual, stencil, relu_input, relu, pool, groups)
+    if relu and residual is not None and torch.is_grad_enabled():
+        # The backward reads the ReLU's mask off its output, which the residual would hide.
+        _check(x, weight, bias, residual, stencil, groups)
+        y = _native(x, weight, bias, None, stencil.text, relu_input, relu, False)[0] + residual
+        return max_pool(y) if pool else y
+    fused_pool = pool and not relu and residual is None and kernels_for(x).fuses_pool
+    y = _native(x, weight, bias, residual, stencil.text, relu_input, relu, fused_pool)[0]
+    return max_pool(y) if pool and not fused_pool else y
+
+
+def _check(
+    x: Tensor, weight: Tensor, bias: Maybe, residual: Maybe, stencil: Stencil, groups: int = 1
+) -> tuple[int, ...]:
+    shape = (x.shape[0], weight.shape[0], *checked_output_size(x, stencil))
+    check_parameter("weight", weight, (shape[1], x.shape[1] // groups, len(stencil.taps)), x)
+    check_parameter("bias", bias, shape[1:2], x)
+    check_tensor("residual", residual, shape, x, x.dtype)
+    return shape
+
+
+def _reference(
+    x: Tensor,
+    weight: Tensor,
+    bias: Maybe,
+    residual: Maybe,
+    stencil: Stencil,
+    relu_input: bool,
+    relu: bool,
+    pool: bool,
+    groups: int = 1,
+) -> Tensor:
+    y = convolve(x.relu() if relu_input else x, weight, bias, stencil, groups)
+    y = y.relu_() if relu else y
+    y = y if residual is None else y + residual
+    if pool:
+        pooled_shape(y.shape)
+        return F.max_pool2d(y, 2)
+    return y
+
+
+class Dense(Operator):
+    name = "dense"
+    tensors = ("x", "weight", "bias", "residual")
+    constants = "str stencil, bool relu_input, bool relu, bool pool"
+    output_count = 2  # the result, and the pool's winners or nothing
+    added = "residual"
+
+    def allocate(self, *inputs: Any) -> Sequence[Tensor]:
+        x, weight, bias, residual, text, _, relu, pool = inputs
+        stencil = Stencil.parse(text)
+        shape = _check(x, weight, bias, residual, stencil)
+        if stencil.stride != (1, 1) or (pool and (relu or residual is not None)):
+            raise ValueError("dense takes no stride, and no ReLU or residual before a pool")
+        if pool:
+            return allocate_pooled(x, shape)
+        return empty(x, shape), x.new_empty(0, dtype=torch.uint8)
+
+    def forward(self, kernels: Any, outputs: Sequence[Tensor], *inputs: Any) -> None:
+        x, weight, bias, residual, stencil, relu_input, relu, pool = inputs
+        kernels.dense_forward(
+            Stencil.parse(stencil),
+            x,
+            weight.contiguous(),
+            contiguous(bias),
+            residual,
+            relu_input,
+            relu,
+            outputs[0],
+            outputs[1] if pool else None,
+        )
+
+    def keep(self, outputs: Sequence[Tensor], *inputs: Any) -> Maybe:
+        residual, _, _, relu, pool = inputs[3:]
+        if relu and residual is not None:
+            raise ValueError("dense cannot be differentiated with both a ReLU and a residual")
+        return outputs[0] if relu else outputs[1] if pool else None
+
+    def backward(self, kernels: Any, grads: Sequence[Maybe], *arguments: Any) -> None:
+        grad, kept, _, x, weight, _, _, stencil, relu_input, relu, pool = arguments
+        kernels.dense_backward(
+            Stencil.parse(stencil),
+            grad,
+            x,
+            weight.contiguous(),
+            relu_input,
+            kept if relu else None,
+            kept if pool else None,
+            *grads[:3],
+        )
+
+    def reference(self, *inputs: Any) -> Tensor:
+        x, weight, bias, residual, stencil, *flags = inputs
+        y = _reference(x.to(weight.dtype), weight, bias, residual, Stencil.parse(stencil), *flags)
+        return y.to(x.dtype)
+
+    def flops(self, output_shape: Sequence[int], *shapes: Any) -> int:
+        x, weight, stencil = shapes[0], shapes[1], Stencil.parse(shapes[4])
+        return 2 * x[0] * prod(stencil.output_size(x[2:])) * prod(weight)
+
+
+_native = Dense().register()
