@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from .gpu.providers import provider  # noqa: F401
+
 settings.register_profile(
     "seeded",
     derandomize=True,

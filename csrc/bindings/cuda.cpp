@@ -1,0 +1,33 @@
+#include <vector>
+
+#include "casters.h"
+#include "cuda/kernels.h"
+
+namespace py = pybind11;
+using namespace pdconv::cuda;
+
+namespace {
+
+// Python passes the context's fields first. `allocate(bytes)` returns a tensor on the device.
+template <class... Parameters>
+void def(py::module_& module, const char* name, void (*kernel)(const Context&, Parameters...)) {
+  module.def(name, [kernel](int device, int multiprocessors, uintptr_t stream, py::handle allocate,
+                            Parameters... arguments) {
+    std::vector<py::object> scratch;
+    const Context context{device, multiprocessors, reinterpret_cast<void*>(stream),
+                          [&](size_t bytes) {
+                            const py::gil_scoped_acquire held;
+                            scratch.push_back(allocate(bytes));
+                            return PyLong_AsVoidPtr(scratch.back().attr("data_ptr")().ptr());
+                          }};
+    const py::gil_scoped_release released;
+    kernel(context, arguments...);
+  });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_cuda, module) {
+  def(module, "pool_forward", pool_forward);
+  def(module, "pool_backward", pool_backward);
+}

@@ -1,0 +1,8 @@
+#pragma once
+
+struct __half {
+  _Float16 value;
+};
+
+inline float __half2float(__half half) { return half.value; }
+inline __half __float2half_rn(float value) { return {static_cast<_Float16>(value)}; }

@@ -1,0 +1,132 @@
+// As much of CUDA as the kernels use, for a host compiler. fibers.cpp runs their threads.
+#pragma once
+
+#include <math.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <tuple>
+
+#define __global__
+#define __device__
+#define __host__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+// Blocks run one after another.
+#define __shared__ static
+
+using std::max;
+using std::min;
+
+struct dim3 {
+  unsigned x, y, z;
+  constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+
+inline dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorInvalidConfiguration,
+  cudaErrorLaunchFailure,
+  cudaErrorNoKernelImageForDevice,
+  cudaErrorUnsupportedPtxVersion,
+  cudaErrorInsufficientDriver,
+};
+using cudaStream_t = struct Stream*;
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+};
+
+namespace host {
+
+cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
+int lane();
+// Waits for the warp, and returns what the lane `source` offered.
+uint64_t exchange(uint64_t offer, int source);
+
+template <class To, class From>
+To same_bits(From from) {
+  To to{};
+  std::memcpy(&to, &from, std::min(sizeof to, sizeof from));
+  return to;
+}
+
+}  // namespace host
+
+void* dynamic_shared();
+void __syncthreads();
+inline void __syncwarp(unsigned = ~0u) { host::exchange(0, 0); }
+inline void __threadfence() {}
+
+// Every lane that is still running must take part in a shuffle, whatever its mask.
+template <class T>
+T __shfl_sync(unsigned, T value, int source, int width = 32) {
+  const int lane = (host::lane() & -width) | (source & (width - 1));
+  return host::same_bits<T>(host::exchange(host::same_bits<uint64_t>(value), lane));
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int flip, int width = 32) {
+  return __shfl_sync(mask, value, host::lane() ^ flip, width);
+}
+
+template <class T>
+T __shfl_down_sync(unsigned mask, T value, int delta, int width = 32) {
+  const int lane = host::lane() % width;
+  return __shfl_sync(mask, value, lane + delta < width ? lane + delta : lane, width);
+}
+
+template <class T>
+T atomicAdd(T* address, T value) {
+  const T old = *address;
+  *address = old + value;
+  return old;
+}
+
+template <class T>
+T atomicMax(T* address, T value) {
+  const T old = *address;
+  *address = std::max(old, value);
+  return old;
+}
+
+template <class T>
+T __ldg(const T* address) {
+  return *address;
+}
+
+inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
+inline float __uint_as_float(unsigned bits) { return host::same_bits<float>(bits); }
+inline unsigned __float_as_uint(float value) { return host::same_bits<unsigned>(value); }
+
+// There is one device. Any other stands for a GPU that the build has no code for.
+inline cudaError_t cudaSetDevice(int device) {
+  return device == 0 ? cudaSuccess : cudaErrorNoKernelImageForDevice;
+}
+
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+inline const char* cudaGetErrorString(cudaError_t status) {
+  if (status == cudaErrorLaunchFailure) return "threads wait at different barriers";
+  return status == cudaErrorInvalidConfiguration ? "invalid configuration" : "no kernel image";
+}
+
+inline cudaError_t cudaMemsetAsync(void* address, int byte, size_t bytes, cudaStream_t) {
+  std::memset(address, byte, bytes);
+  return cudaSuccess;
+}
+
+template <class... Parameters, class... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               const Arguments&... arguments) {
+  static_assert((sizeof(Parameters) + ... + 0) <= 4096, "a kernel's parameters must fit in 4 KB");
+  return host::run_grid(*config, [&] { kernel(arguments...); });
+}

@@ -1,0 +1,86 @@
+"""The `provider` fixture, which runs a test on each implementation of the kernels."""
+
+import os
+import sys
+from functools import cache
+from unittest import mock
+
+import pytest
+import torch
+
+from pdconv.kernels import REGISTRY
+from pdconv.kernels.cpu import CpuKernels
+from pdconv.kernels.cuda import CudaKernels
+from pdconv.ops.dispatch import backend
+from pdconv.ops.operator import Operator
+
+from . import builds
+
+HAS_GPU = torch.cuda.is_available()
+# Triton reads this on import, so a process either interprets or compiles.
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+class EmulatedKernels(CudaKernels):
+    """The GPU's kernels on CPU tensors: CUDA C++ on fibers, Triton in its interpreter."""
+
+    name = "emulated GPU"
+    device = 0
+    # So few that small inputs already make blocks loop.
+    multiprocessors = 2
+
+    def _launch(self, kernel, *arguments):
+        kernel(self.device, self.multiprocessors, 0, _poisoned_scratch, *arguments)
+
+
+def _poisoned_scratch(size):
+    return torch.full((size,), 255, dtype=torch.uint8)
+
+
+@cache
+def emulated_kernels():
+    return EmulatedKernels(builds.load("cuda", "_cuda"))
+
+
+@cache
+def _sanitized_cpu_kernels():
+    with mock.patch.dict(
+        sys.modules, {"pdconv.kernels._baseline": builds.load("cpu", "_baseline")}
+    ):
+        return CpuKernels("baseline")
+
+
+def _poisoning(method):
+    def run(self, kernels, results, *arguments):
+        for result in results:
+            if result is not None:
+                result.fill_(torch.nan if result.is_floating_point() else 255)
+        return method(self, kernels, results, *arguments)
+
+    return run
+
+
+@pytest.fixture(params=["cpu", "emulated", *["cuda"] * HAS_GPU])
+def provider(request, monkeypatch):
+    """The device for the test's tensors. Only our kernels run, on outputs that start as NaN.
+
+    Narrow it with `pytest.mark.parametrize("provider", [...], indirect=True)`.
+    """
+    if request.param == "emulated":
+        monkeypatch.setitem(REGISTRY, "cpu", emulated_kernels())
+    elif request.param == "cpu" and builds.SANITIZED:
+        monkeypatch.setitem(REGISTRY, "cpu", _sanitized_cpu_kernels())
+    elif request.param == "cuda":
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+    for operator in Operator.__subclasses__():
+        monkeypatch.setattr(operator, "forward", _poisoning(operator.forward))
+        monkeypatch.setattr(operator, "backward", _poisoning(operator.backward))
+    with backend("native"):
+        yield torch.device("cuda" if request.param == "cuda" else "cpu")
+
+
+on_gpu_kernels = pytest.mark.parametrize(
+    "provider", ["emulated", *["cuda"] * HAS_GPU], indirect=True
+)
