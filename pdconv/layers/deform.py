@@ -1,0 +1,134 @@
+"""Deformable convolution layers."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..ops.deform import deform_conv2d
+from ..ops.deform_geometry import Pair, make_geometry, pair
+
+
+class _Deformable(nn.Module):
+    """The arguments and parameters of a convolution."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: Pair | str = 0,
+        dilation: Pair = 1,
+        groups: int = 1,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _check_divides("groups", groups, "in_channels", in_channels)
+        _check_divides("groups", groups, "out_channels", out_channels)
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.kernel_size = pair("kernel_size", kernel_size, 1)
+        geometry = make_geometry(self.kernel_size, stride, padding, dilation)
+        self.stride, self.dilation = geometry[:2], geometry[2:4]
+        self.padding = padding if isinstance(padding, str) else geometry[4:6]
+        shape = (out_channels, in_channels // groups, *self.kernel_size)
+        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.bias = nn.Parameter(self.weight.new_empty(out_channels)) if bias else None
+        _Deformable.reset_parameters(self)
+
+    def reset_parameters(self) -> None:
+        """Draws from the distribution that `nn.Conv2d` starts with."""
+        bound = 1 / math.sqrt(math.prod(self.weight.shape[1:]))
+        for parameter in (self.weight, self.bias):
+            if parameter is not None:
+                nn.init.uniform_(parameter, -bound, bound)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, "
+            f"stride={self.stride}, padding={self.padding!r}, dilation={self.dilation}, "
+            f"groups={self.groups}, bias={self.bias is not None}"
+        )
+
+
+def _check_divides(name: str, groups: int, total_name: str, total: int) -> None:
+    if groups < 1 or total < 1 or total % groups:
+        raise ValueError(f"{total_name}={total} must be a positive multiple of {name}={groups}")
+
+
+class DeformConv2d(_Deformable):
+    """A drop-in for `torchvision.ops.DeformConv2d`: the caller supplies the offsets and mask."""
+
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        return deform_conv2d(
+            input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
+        )
+
+
+class _Predictor(nn.Conv2d):
+    def reset_parameters(self) -> None:
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+
+
+class ModulatedDeformConv2d(_Deformable):
+    """DCNv2 with the arguments of `nn.Conv2d`. It predicts its own offsets and mask.
+
+    The first two thirds of `predictor`'s channels are the offsets, in `deform_conv2d`'s order, and
+    the rest are the mask's logits. It starts at zero: no offsets, and a mask of one half.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: Pair | str = 0,
+        dilation: Pair = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        offset_groups: int = 1,
+    ) -> None:
+        window = (kernel_size, stride, padding, dilation)
+        super().__init__(in_channels, out_channels, *window, groups, bias, device, dtype)
+        _check_divides("offset_groups", offset_groups, "in_channels", in_channels)
+        modes = ("zeros", "reflect", "replicate", "circular")
+        if padding_mode not in modes:
+            raise ValueError(f"padding_mode must be one of {modes}, not {padding_mode!r}")
+        self.padding_mode, self.offset_groups = padding_mode, offset_groups
+        self.predictor = _Predictor(
+            in_channels,
+            3 * offset_groups * math.prod(self.kernel_size),
+            self.kernel_size,
+            self.stride,
+            self.padding if padding_mode == "zeros" else 0,
+            self.dilation,
+            device=device,
+            dtype=dtype,
+        )
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.predictor.reset_parameters()
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.padding_mode != "zeros":
+            *_, top, left, bottom, right = make_geometry(
+                self.kernel_size, self.stride, self.padding, self.dilation
+            )
+            input = F.pad(input, (left, right, top, bottom), self.padding_mode)
+        offset, logits = self.predictor(input).split(2 * self.predictor.out_channels // 3, -3)
+        window = (self.stride, self.predictor.padding, self.dilation)
+        return deform_conv2d(input, offset, self.weight, self.bias, *window, logits.sigmoid())
+
+    def extra_repr(self) -> str:
+        extra = f"padding_mode={self.padding_mode!r}, offset_groups={self.offset_groups}"
+        return f"{super().extra_repr()}, {extra}"
