@@ -1,0 +1,31 @@
+"""Fused PyTorch kernels for difference and deformable convolutions."""
+
+from . import functional
+from .conversion import convert
+from .folding import fold
+from .layers.block import DiffBlock2d, Fused
+from .layers.clip import ASTDC3d, CSTDC3d, STDC3d
+from .layers.image import APDC2d, CPDC2d, DiffConv2d, RPDC2d
+from .norms import synchronize_norms
+from .ops.dispatch import backend
+from .patterns import Pattern
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "APDC2d",
+    "ASTDC3d",
+    "CPDC2d",
+    "CSTDC3d",
+    "DiffBlock2d",
+    "DiffConv2d",
+    "Fused",
+    "Pattern",
+    "RPDC2d",
+    "STDC3d",
+    "backend",
+    "convert",
+    "fold",
+    "functional",
+    "synchronize_norms",
+]

@@ -78,7 +78,9 @@ class Block(Operator):
             d_skip = None if d_x is None else like(x)
             matrix = shortcut.unsqueeze(2)
             d_matrix = None if d_shortcut is None else d_shortcut.unsqueeze(2)
-            kernels.dense_backward(POINT, grad, x, matrix, False, None, None, d_skip, d_matrix, None)
+            kernels.dense_backward(
+                POINT, grad, x, matrix, False, None, None, d_skip, d_matrix, None
+            )
         kernels.depthwise_backward(
             stencil, d_hidden, x, weight, affine, d_skip, d_x, d_weight, d_hidden_bias, d_affine
         )

@@ -1,6 +1,7 @@
 """Argument checks and dtype rules that the operators share."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -13,14 +14,26 @@ def real_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
+def autocasting(x: Tensor) -> bool:
+    if not torch._C._is_any_autocast_enabled():
+        return False
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
 def autocast(x: Tensor) -> Tensor:
     """x as autocast would hand it to a convolution."""
-    if not torch._C._is_any_autocast_enabled() or x.dtype == torch.float64:
-        return x
-    device_type = x.device.type
-    if x.is_floating_point() and torch.is_autocast_enabled(device_type):
-        return x.to(torch.get_autocast_dtype(device_type))
+    if autocasting(x) and x.is_floating_point() and x.dtype != torch.float64:
+        return x.to(torch.get_autocast_dtype(x.device.type))
     return x
+
+
+def no_autocast(x: Tensor) -> AbstractContextManager[object]:
+    return torch.autocast(x.device.type, enabled=False) if autocasting(x) else nullcontext()
+
+
+def widened(parameter: Tensor) -> Tensor:
+    """A 16-bit parameter in fp32, and any other as it is."""
+    return parameter.float() if parameter.dtype.itemsize < 4 else parameter
 
 
 def check_activation(name: str, x: Tensor, ranks: Sequence[int] = (4, 5)) -> None:

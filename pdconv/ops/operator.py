@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from .dispatch import kernels_for, transformed
 
@@ -13,6 +13,7 @@ Maybe = Tensor | None
 
 _LIBRARY = torch.library.Library("pdconv", "DEF")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+_FLOP_FORMULAS: dict[Any, Callable[..., int]] = {}
 
 
 class Operator:
@@ -78,8 +79,8 @@ class Operator:
             setup_context=lambda ctx, inputs, output: self._save(ctx, inputs, output),
             lib=_LIBRARY,
         )
-        register_flop_formula(self._forward_op.overloadpacket)(self._forward_flops)
-        register_flop_formula(self._backward_op.overloadpacket)(self._backward_flops)
+        _FLOP_FORMULAS[self._forward_op.overloadpacket] = self._forward_flops
+        _FLOP_FORMULAS[self._backward_op.overloadpacket] = self._backward_flops
         return self._caller()
 
     def _caller(self) -> Callable[..., Any]:
@@ -202,9 +203,24 @@ class Operator:
 
 
 def _observed(tensors: Sequence[Maybe]) -> bool:
-    if torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled():
+    if torch._C._len_torch_dispatch_stack():
+        _teach_flop_counters()
         return True
-    return any(type(x) not in _PLAIN_TYPES for x in tensors)
+    for x in tensors:
+        if type(x) not in _PLAIN_TYPES:
+            return True
+    return torch._C._is_torch_function_mode_enabled()
+
+
+def _teach_flop_counters() -> None:
+    """Registering at import would load torch's flop counter, and so Triton: 200 ms for everyone."""
+    for mode in _get_current_dispatch_mode_stack():
+        registry = getattr(getattr(mode, "counter", None), "flop_registry", None)
+        if registry is not None:
+            from torch.utils.flop_counter import shape_wrapper
+
+            for operator, formula in _FLOP_FORMULAS.items():
+                registry.setdefault(operator, shape_wrapper(formula))
 
 
 def is_channels_last(x: Tensor) -> bool:

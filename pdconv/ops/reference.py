@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from math import gcd, prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..stencil import Stencil, Tap
+from ..stencil import Stencil, Tap, constant_when_compiled
+from .checks import no_autocast
 
 
 class Window(NamedTuple):
@@ -22,10 +23,10 @@ class Window(NamedTuple):
 
     @staticmethod
     def around(taps: Sequence[Tap]) -> "Window":
-        start = [min([tap[axis] for tap in taps]) for axis in range(3)]
+        start = [min(tap[axis] for tap in taps) for axis in range(3)]
         dilation = [gcd(*[tap[axis] - start[axis] for tap in taps]) or 1 for axis in range(3)]
         places = [[(tap[a] - start[a]) // dilation[a] for a in range(3)] for tap in taps]
-        size = [max([place[axis] for place in places]) + 1 for axis in range(3)]
+        size = [max(place[axis] for place in places) + 1 for axis in range(3)]
         cells = [-1] * prod(size)
         for index, (t, y, x) in enumerate(places):
             cells[(t * size[1] + y) * size[2] + x] = index
@@ -34,7 +35,16 @@ class Window(NamedTuple):
     def kernel(self, weight: Tensor) -> Tensor:
         """Spreads (out, in, taps) over (out, in, t, y, x)."""
         if self.cells != tuple(range(weight.shape[2])):
-            weight = F.pad(weight, (1, 0))[:, :, [cell + 1 for cell in self.cells]]
+            # Slices, because indexing has a slow backward and needs its indices on the device.
+            pieces, first = [], 0
+            for end in range(1, len(self.cells) + 1):
+                last = self.cells[end - 1]
+                if end == len(self.cells) or self.cells[end] != (last + 1 if last >= 0 else -1):
+                    hole = (*weight.shape[:2], end - first)
+                    run = slice(self.cells[first], last + 1)
+                    pieces.append(weight.new_zeros(hole) if last < 0 else weight[..., run])
+                    first = end
+            weight = torch.cat(pieces, 2)
         return weight.unflatten(2, self.size)
 
     def padding(self, stencil: Stencil) -> list[tuple[int, int]]:
@@ -43,12 +53,24 @@ class Window(NamedTuple):
         return [(-self.start[a], ends[a] - stencil.shrink[a]) for a in range(3)]
 
 
+@constant_when_compiled
+def _windows(text: str) -> tuple[tuple[int, int, tuple[tuple[int, ...], ...]], ...]:
+    """(first tap, end, the fields of their Window) for each convolution that a stencil needs."""
+    if text not in _WINDOWS:
+        taps = Stencil.parse(text).taps
+        runs = [(first, end, tuple(Window.around(taps[first:end]))) for first, end in _runs(taps)]
+        _WINDOWS[text] = tuple(runs)
+    return _WINDOWS[text]
+
+
+_WINDOWS: dict[str, Any] = {}
+
+
 def _runs(taps: Sequence[Tap]) -> list[tuple[int, int]]:
     """Splits the taps into runs that each fill much of a window, such as one for each dilation."""
     for length in (len(taps), 9):
         runs = [(first, min(first + length, len(taps))) for first in range(0, len(taps), length)]
-        parts = [taps[first:end] for first, end in runs]
-        if all([_fills_window(part) for part in parts]):  # noqa: C419 (Dynamo traces lists best)
+        if all(_fills_window(taps[first:end]) for first, end in runs):
             return runs
     return [(index, index + 1) for index in range(len(taps))]
 
@@ -62,8 +84,8 @@ def convolve(
 ) -> Tensor:
     """Applies `weight` (out, in / groups, taps), in x's dtype."""
     total = None
-    for first, end in _runs(stencil.taps):
-        window = Window.around(stencil.taps[first:end])
+    for first, end, fields in _windows(stencil.text):
+        window = Window(*fields)
         kernel = window.kernel(weight if end - first == weight.shape[2] else weight[..., first:end])
         part = _convolve_window(x, kernel, bias if first == 0 else None, window, stencil, groups)
         total = part if total is None else total + part
@@ -88,7 +110,9 @@ def _convolve_window(
         if min(outer) < 0:
             x = F.pad(x, [min(side, 0) for side in outer])
     if axes == 2:
-        return F.conv2d(x, kernel[:, :, 0], bias, stencil.stride, inner, window.dilation[1:], groups)
+        return F.conv2d(
+            x, kernel[:, :, 0], bias, stencil.stride, inner, window.dilation[1:], groups
+        )
     return F.conv3d(x, kernel, bias, (1, *stencil.stride), inner, window.dilation, groups)
 
 
@@ -96,10 +120,8 @@ def convolve_precisely(
     x: Tensor, weight: Tensor, bias: Tensor | None, stencil: Stencil, groups: int
 ) -> Tensor:
     """`convolve` in the weight's dtype, whatever x's and autocast's. The result has it too."""
-    if torch._C._is_any_autocast_enabled():
-        with torch.autocast(x.device.type, enabled=False):
-            return convolve(x.to(weight.dtype), weight, bias, stencil, groups)
-    return convolve(x.to(weight.dtype), weight, bias, stencil, groups)
+    with no_autocast(x):
+        return convolve(x.to(weight.dtype), weight, bias, stencil, groups)
 
 
 def round_keeping_sum(weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,0 +1,182 @@
+"""pdconv's layers as functions. Their arguments are explained by the layers of the same names."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor, nn
+
+from .dcr import Branches, check_branches, convolve, prepared_input, residual_block
+from .norms import batch_norm
+from .ops.checks import autocast, widened
+from .ops.dense import dense
+from .patterns import DEFAULT_BRANCHES, Branch, as_offset
+from .plan import Size, clip_plan, image_plan
+from .stencil import Stencil, constant_when_compiled
+
+__all__ = [
+    "apdc2d",
+    "astdc3d",
+    "batch_norm",
+    "cpdc2d",
+    "cstdc3d",
+    "dense_stencil",
+    "diff_block2d",
+    "diff_conv2d",
+    "make_stencil",
+    "rpdc2d",
+    "stdc3d",
+]
+
+
+def diff_conv2d(
+    input: Tensor,
+    weights: Sequence[Tensor],
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    padding: Size | str = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+    *,
+    branches: Sequence[Branch] = DEFAULT_BRANCHES,
+    logits: Tensor | None = None,
+    theta: float = 1.0,
+    padding_mode: str = "zeros",
+    norms: Sequence[nn.Module] = (),
+) -> Tensor:
+    """`F.conv2d` with a weight for each branch. They mix by softmax(logits), or else add."""
+    weights = list(weights)
+    size = _kernel_size(weights, branches)
+    plan = image_plan(branches, theta, size, stride, padding, dilation, padding_mode)
+    return convolve(input, check_branches(Branches(plan, weights, logits, bias, groups, norms)))
+
+
+def _kernel_size(weights: Sequence[Tensor], branches: Sequence[Branch]) -> Size:
+    for weight, branch in zip(weights, branches, strict=False):
+        if isinstance(branch, str) and weight.dim() == 4:
+            return int(weight.shape[2]), int(weight.shape[3])
+    return 3
+
+
+def _single_2d(name: str, branch: str) -> Callable[..., Tensor]:
+    def function(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        *,
+        theta: float = 1.0,
+        padding_mode: str = "zeros",
+    ) -> Tensor:
+        arguments = (input, [weight], bias, stride, padding, dilation, groups)
+        return diff_conv2d(*arguments, branches=(branch,), theta=theta, padding_mode=padding_mode)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"`F.conv2d` over {branch} pixel differences."
+    return function
+
+
+cpdc2d = _single_2d("cpdc2d", "central")
+apdc2d = _single_2d("apdc2d", "angular")
+rpdc2d = _single_2d("rpdc2d", "radial")
+
+
+def stdc3d(
+    input: Tensor,
+    weights: Sequence[Tensor],
+    bias: Tensor | None = None,
+    plane: str = "wt",
+    groups: int = 1,
+    *,
+    branches: Sequence[Branch] = DEFAULT_BRANCHES,
+    logits: Tensor | None = None,
+    theta: float = 1.0,
+    time_padding: str = "replicate",
+    norms: Sequence[nn.Module] = (),
+) -> Tensor:
+    """`diff_conv2d` on a plane of clips, keeping the size. Weights are (out, in / groups, 3, 3)."""
+    plan = clip_plan(branches, theta, plane, time_padding)
+    tensors = Branches(plan, list(weights), logits, bias, groups, norms)
+    return convolve(input, check_branches(tensors))
+
+
+def _single_3d(name: str, branch: str) -> Callable[..., Tensor]:
+    def function(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        plane: str = "wt",
+        groups: int = 1,
+        *,
+        theta: float = 1.0,
+        time_padding: str = "replicate",
+    ) -> Tensor:
+        arguments = (input, [weight], bias, plane, groups)
+        return stdc3d(*arguments, branches=(branch,), theta=theta, time_padding=time_padding)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"`stdc3d` with the one branch {branch!r}."
+    return function
+
+
+cstdc3d = _single_3d("cstdc3d", "central")
+astdc3d = _single_3d("astdc3d", "angular")
+
+
+def diff_block2d(
+    input: Tensor,
+    weights: Sequence[Tensor],
+    pointwise: Tensor,
+    bias: Tensor | None = None,
+    shortcut: Tensor | None = None,
+    *,
+    branches: Sequence[Branch] = DEFAULT_BRANCHES,
+    logits: Tensor | None = None,
+    theta: float = 1.0,
+    downsample: bool = False,
+    input_norm: nn.Module | None = None,
+    norms: Sequence[nn.Module] = (),
+) -> Tensor:
+    """`weights` are (in, 1, 3, 3). `pointwise` and `shortcut` are (out, in, 1, 1)."""
+    plan = image_plan(branches, theta, 3, 1, 1)
+    weights = list(weights)
+    tensors = check_branches(Branches(plan, weights, logits, None, 1, norms))
+    tensors = tensors._replace(groups=weights[0].shape[0])
+    return residual_block(input, tensors, pointwise, bias, shortcut, None, downsample, input_norm)
+
+
+@constant_when_compiled
+def make_stencil(taps: Sequence[Sequence[int]]) -> Stencil:
+    """The size-keeping stencil, with a border of zeros, that reads these (dy, dx) offsets."""
+    if len(taps) == 0:
+        raise ValueError("taps must not be empty")
+    return Stencil([(0, *as_offset(tap)) for tap in taps])
+
+
+def dense_stencil(
+    input: Tensor,
+    weight: Tensor,
+    taps: Stencil,
+    bias: Tensor | None = None,
+    *,
+    relu_input: bool = False,
+    relu: bool = False,
+    residual: Tensor | None = None,
+    pool: bool = False,
+) -> Tensor:
+    """pool?(relu?(a convolution of relu?(input) + bias) + residual), over any list of taps.
+
+    `weight` is (out, in, taps) and `taps` is from `make_stencil`. The pool is a 2x2 max-pool.
+    """
+    if not isinstance(taps, Stencil):
+        raise TypeError(f"taps must come from make_stencil, not be a {type(taps).__name__}")
+    if weight.dim() != 3:
+        raise ValueError(f"weight must be (out, in, taps), not {tuple(weight.shape)}")
+    rank = max(input.dim(), 4)
+    x = prepared_input(input, min(rank, 5), weight.shape[1], weight)
+    if residual is not None:
+        residual = autocast(residual if input.dim() == rank else residual.unsqueeze(0))
+    bias = None if bias is None else widened(bias)
+    y = dense(x, widened(weight), bias, taps, 1, residual, relu_input, relu, pool)
+    return y if input.dim() == rank else y.squeeze(0)

@@ -1,0 +1,121 @@
+"""What every difference convolution layer shares."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..dcr import Branches, convolve
+from ..plan import Plan
+from .folded import FoldedConv
+from .stock import stock_convolution
+
+MIXES = ("softmax", "sum")
+
+
+class DifferenceConv(nn.Module):
+    """It does not subclass `nn.Conv2d`, lest a tool take its raw weights for the kernel."""
+
+    # The attributes that the plan is made from. Assigning to one makes it anew.
+    _settings: tuple[str, ...]
+    # A layer of one pattern has `weight`. Others have `weights`, `logits` and `norms`.
+    _single = False
+
+    plan: Plan
+    weight: Tensor
+    bias: Tensor | None
+    logits: Tensor | None
+
+    def _make_plan(self) -> Plan:
+        raise NotImplementedError
+
+    def _build(
+        self,
+        in_channels: int,
+        out_channels: int,
+        groups: int,
+        bias: bool,
+        mix: str,
+        norm: bool,
+        factory: dict[str, Any],
+    ) -> None:
+        if not isinstance(groups, int) or groups < 1:
+            raise ValueError(f"groups must be a positive integer, not {groups!r}")
+        for name, count in (("in_channels", in_channels), ("out_channels", out_channels)):
+            if count < 1 or count % groups:
+                raise ValueError(f"{name} must be a positive multiple of groups, not {count!r}")
+        if mix not in MIXES:
+            raise ValueError(f"mix must be one of {MIXES}, not {mix!r}")
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.plan = self._make_plan()
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, **factory))
+
+        shapes = self.plan.shapes
+        weights = [parameter(out_channels, in_channels // groups, *shape) for shape in shapes]
+        if self._single:
+            self.weight = weights[0]
+        else:
+            self.mix = mix
+            self.weights = nn.ParameterList(weights)
+            mixed = mix == "softmax" and len(shapes) > 1
+            self.register_parameter("logits", parameter(len(shapes)) if mixed else None)
+            kind = nn.BatchNorm2d if self.plan.plane is None else nn.BatchNorm3d
+            self.norms = nn.ModuleList(kind(out_channels, **factory) for _ in shapes if norm)
+        self.register_parameter("bias", parameter(out_channels) if bias else None)
+        self.reset_parameters()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self._settings or "plan" not in self.__dict__:
+            return super().__setattr__(name, value)
+        previous = getattr(self, name)
+        super().__setattr__(name, value)
+        try:
+            plan = self._make_plan()
+            if plan.shapes != self.plan.shapes:
+                raise ValueError(f"{name}={value!r} does not fit this layer's weights")
+        except ValueError:
+            super().__setattr__(name, previous)
+            raise
+        self.plan = plan
+
+    def reset_parameters(self) -> None:
+        """Each branch starts as `nn.Conv2d` does. Logits are 0 for "conv" and 1 for the others."""
+        tensors = self.tensors()
+        for weight in tensors.weights:
+            nn.init.kaiming_uniform_(weight, a=math.sqrt(5))
+        if tensors.bias is not None:
+            bound = 1 / math.sqrt(math.prod(tensors.weights[0].shape[1:]))
+            nn.init.uniform_(tensors.bias, -bound, bound)
+        if tensors.logits is not None:
+            with torch.no_grad():
+                for b, pattern in enumerate(self.plan.patterns):
+                    tensors.logits[b] = float(pattern.name != "conv")
+
+    def tensors(self) -> Branches:
+        if self._single:
+            return Branches(self.plan, (self.weight,), None, self.bias, self.groups)
+        holder, count = self.weights, len(self.plan.shapes)
+        # Indexing a ParameterList takes microseconds, and only parametrised weights need it.
+        weights: Any = list(holder._parameters.values())
+        if len(weights) != count:
+            weights = [holder[b] for b in range(count)]
+        return Branches(self.plan, weights, self.logits, self.bias, self.groups, list(self.norms))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return convolve(input, self.tensors())
+
+    def folded(self, fused: bool) -> nn.Module:
+        tensors = self.tensors()
+        weight, bias = tensors.folded()
+        if fused:
+            return FoldedConv(self.plan, weight, bias, self.in_channels, self.groups)
+        dtype = tensors.weights[0].dtype
+        return stock_convolution(self.plan, weight, bias, self.in_channels, self.groups, dtype)
+
+    def extra_repr(self) -> str:
+        names = [name for name in self._settings if not (self._single and name == "branches")]
+        settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in (*names, "groups"))
+        return f"{self.in_channels}, {self.out_channels}, {settings}, bias={self.bias is not None}"

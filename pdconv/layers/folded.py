@@ -1,0 +1,86 @@
+"""Layers whose weights are folded, and that still run on our kernels."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..dcr import apply_stencil, pad_first, prepared_input
+from ..ops.block import block
+from ..ops.checks import widened
+from ..ops.operator import Maybe
+from ..ops.pool import max_pool
+from ..plan import Plan, image_plan
+from .stock import stock_block, stock_convolution, stock_epilogue
+
+
+def _parameter(values: Maybe) -> nn.Parameter | None:
+    return None if values is None else nn.Parameter(values.detach().clone())
+
+
+def _widened(values: Maybe) -> Maybe:
+    return None if values is None else widened(values)
+
+
+class FoldedConv(nn.Module):
+    """One stencil on our kernels. Its weights stay fp32 beside 16-bit inputs."""
+
+    def __init__(
+        self, plan: Plan, weight: Tensor, bias: Maybe, in_channels: int, groups: int
+    ) -> None:
+        super().__init__()
+        self.plan, self.in_channels, self.groups = plan, in_channels, groups
+        self.weight = nn.Parameter(weight.detach().clone())
+        self.bias = _parameter(bias)
+        self.relu = self.residual = self.pool = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        plan, weight = self.plan, widened(self.weight)
+        x = prepared_input(input, plan.rank, self.in_channels, weight, any_precision=True)
+        epilogue = (self.relu, x if self.residual else None, self.pool)
+        bias = _widened(self.bias)
+        y = apply_stencil(pad_first(x, plan), weight, bias, plan.stencil, self.groups, *epilogue)
+        return y if input.dim() == plan.rank else y.squeeze(0)
+
+    def folded(self, fused: bool) -> nn.Module:
+        if fused:
+            return self
+        channels = (self.in_channels, self.groups)
+        conv = stock_convolution(self.plan, self.weight, self.bias, *channels, self.weight.dtype)
+        epilogue = (self.relu, self.residual, self.pool)
+        return stock_epilogue(conv, *epilogue) if any(epilogue) else conv
+
+
+class FoldedBlock(nn.Module):
+    """A block on our kernels, from the tensors that `ops.block` takes."""
+
+    def __init__(self, plan: Plan, downsample: bool, *tensors: Maybe) -> None:
+        super().__init__()
+        self.plan, self.downsample = plan, downsample
+        names = ("weight", "hidden_bias", "affine", "pointwise", "shortcut", "bias")
+        for name, tensor in zip(names, tensors, strict=True):
+            self.register_parameter(name, _parameter(tensor))
+
+    def forward(self, input: Tensor) -> Tensor:
+        tensors: Any = [_widened(tensor) for tensor in self._parameters.values()]
+        x = prepared_input(input, 4, tensors[0].shape[0], tensors[0], any_precision=True)
+        y = block(max_pool(x) if self.downsample else x, *tensors, stencil=self.plan.stencil)
+        return y if input.dim() == 4 else y.squeeze(0)
+
+    def folded(self, fused: bool) -> nn.Module:
+        return self if fused else self.stock(next(self.parameters()).dtype)
+
+    def stock(self, dtype: Any) -> nn.Module:
+        tensors: Any = self._parameters.values()
+        weight, hidden_bias, affine, pointwise, shortcut, bias = tensors
+        channels, point = weight.shape[0], image_plan("conv", kernel_size=1)
+
+        def product(matrix: Tensor, bias: Maybe) -> nn.Module:
+            return stock_convolution(point, matrix.reshape(-1, 1), bias, channels, 1, dtype)
+
+        return stock_block(
+            self.downsample,
+            None if affine is None else affine.to(dtype),
+            stock_convolution(self.plan, weight, hidden_bias, channels, channels, dtype),
+            product(pointwise, bias),
+            None if shortcut is None else product(shortcut, None),
+        )

@@ -1,0 +1,78 @@
+"""Builds the `torch.nn` forms of our layers. Where a sum is needed, `torch.fx` holds it."""
+
+import operator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from ..ops.reference import round_keeping_sum
+from ..plan import Plan
+
+
+def stock_convolution(
+    plan: Plan,
+    weight: Tensor,
+    bias: Tensor | None,
+    in_channels: int,
+    groups: int,
+    dtype: torch.dtype,
+) -> nn.Module:
+    """From a folded `weight` (out * in / groups, taps)."""
+    rows, columns = (2 * radius + 1 for radius in plan.radius)
+    kernel = weight.new_zeros(weight.shape[0], rows, columns, dtype=dtype)
+    rounded = round_keeping_sum(weight.detach(), dtype)
+    for tap, (dy, dx) in enumerate(plan.offsets):
+        kernel[:, dy + plan.radius[0], dx + plan.radius[1]] = rounded[:, tap]
+    channels = (in_channels, weight.shape[0] * groups // in_channels)
+    replicate = plan.stencil.replicate_time
+    conv: nn.Conv2d | nn.Conv3d
+    if plan.plane is None:
+        geometry = (plan.stride, plan.padding, plan.dilation, groups, False, plan.padding_mode)
+        conv = nn.Conv2d(*channels, (rows, columns), *geometry, device="meta")
+    else:
+        padding = plan.on_axes(0 if replicate else plan.padding[0], plan.padding[1], 0)
+        size = plan.on_axes(rows, columns, 1)
+        conv = nn.Conv3d(*channels, size, padding=padding, groups=groups, device="meta")
+    conv.weight = nn.Parameter(kernel.view(conv.weight.shape))
+    conv.bias = None if bias is None else nn.Parameter(bias.detach().to(dtype, copy=True))
+    if replicate:
+        frames = plan.padding[0]
+        return nn.Sequential(nn.ReplicationPad3d((0, 0, 0, 0, frames, frames)), conv)
+    return conv
+
+
+def stock_epilogue(conv: nn.Module, relu: bool, residual: bool, pool: bool) -> nn.Module:
+    """pool?(relu?(conv(x)) + x?)."""
+    graph = fx.Graph()
+    x = graph.placeholder("input")
+    y = graph.call_module("conv", (x,))
+    y = graph.call_function(torch.relu, (y,)) if relu else y
+    y = graph.call_function(operator.add, (y, x)) if residual else y
+    graph.output(graph.call_function(F.max_pool2d, (y, 2)) if pool else y)
+    return fx.GraphModule({"conv": conv}, graph)
+
+
+def stock_block(
+    downsample: bool,
+    affine: Tensor | None,
+    depthwise: nn.Module,
+    pointwise: nn.Module,
+    shortcut: nn.Module | None,
+) -> nn.Module:
+    """`affine` stays a step of its own: as a bias, its shift would reach the padding."""
+    parts: dict[str, object] = {"depthwise": depthwise, "pointwise": pointwise}
+    graph = fx.Graph()
+    x = graph.placeholder("input")
+    hidden = x = graph.call_function(F.max_pool2d, (x, 2)) if downsample else x
+    if affine is not None:
+        for name, values in zip(("scale", "shift"), affine.detach(), strict=True):
+            parts[name] = nn.Parameter(values.clone().view(-1, 1, 1))
+        hidden = graph.call_function(operator.mul, (x, graph.get_attr("scale")))
+        hidden = graph.call_function(operator.add, (hidden, graph.get_attr("shift")))
+    hidden = graph.call_function(torch.relu, (graph.call_module("depthwise", (hidden,)),))
+    if shortcut is not None:
+        parts["shortcut"] = shortcut
+        x = graph.call_module("shortcut", (x,))
+    graph.output(graph.call_function(operator.add, (graph.call_module("pointwise", (hidden,)), x)))
+    return fx.GraphModule(parts, graph)
