@@ -1,0 +1,124 @@
+"""Makes a network and gives it its weights."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from .authors import State, read_checkpoint
+from .networks.imagenet import TimmBackbone
+from .networks.network import Network
+from .registry import build, names, resolve_options
+from .storage import SUFFIX, load, misfit, scratch_network
+
+SHIPPED = Path(__file__).with_name("weights")
+
+
+def create(
+    name: str,
+    weights: str | os.PathLike[str] | None = None,
+    *,
+    allow_backbone_only: bool = True,
+    **options: Any,
+) -> Network:
+    """The network `name`, one of `names()`, in eval mode if all of its weights were given.
+
+    `weights` is one of:
+    - a file that `save` wrote, or one of `shipped_weights(name)`: its recorded options apply;
+    - a checkpoint of the authors', of the whole network or of its backbone;
+    - "imagenet", for a backbone that comes from timm, which downloads the weights.
+
+    Without `allow_backbone_only`, weights that would leave the decoder random are refused.
+    """
+    resolved = resolve_options(name, options)
+    if weights is None:
+        return build(name, options)
+    if weights == "imagenet":
+        model = build(name, options)
+        if not isinstance(model.backbone, TimmBackbone):
+            raise ValueError(f"{name}'s backbone is not from timm: give a file of weights for it")
+        _check_backbone_only(allow_backbone_only, weights)
+        model.backbone.load_imagenet()
+        return model
+    path = _locate(name, weights)
+    if path.suffix != SUFFIX:
+        return _from_checkpoint(build(name, options), path, allow_backbone_only)
+    model = load(path)
+    if model.name != name:
+        raise ValueError(f"{path} does not fit {name}: it fits {model.name}")
+    for option in options:
+        if resolved[option] != model.options[option]:
+            raise ValueError(
+                f"{path} was saved with {option}={model.options[option]!r}, not {options[option]!r}"
+            )
+    return model
+
+
+def shipped_weights(name: str) -> list[str]:
+    """The names of the weights that come with the package for this network."""
+    resolve_options(name, {})
+    stems = [path.stem.rpartition("-") for path in SHIPPED.glob(f"*{SUFFIX}")]
+    return sorted(label for network, _, label in stems if network == name)
+
+
+def copy_matching_weights(source: nn.Module, target: nn.Module) -> list[str]:
+    """Copies each tensor that both networks have by name and shape. Returns target's other keys.
+
+    This starts STDNet's second stage of training from the first, which has no temporal modules.
+    """
+    given, wanted = source.state_dict(), target.state_dict()
+    shared = {k: v for k, v in given.items() if k in wanted and v.shape == wanted[k].shape}
+    if not shared:
+        raise ValueError("source and target have no weights in common")
+    target.load_state_dict(shared, strict=False)
+    return [key for key in wanted if key not in shared]
+
+
+def _locate(name: str, weights: str | os.PathLike[str]) -> Path:
+    shipped = shipped_weights(name)
+    if weights in shipped:
+        return SHIPPED / f"{name}-{weights}{SUFFIX}"
+    if not Path(weights).is_file():
+        hint = f", and the weights shipped for {name} are: {', '.join(shipped)}" if shipped else ""
+        raise FileNotFoundError(f"there is no file of weights {weights}{hint}")
+    return Path(weights)
+
+
+def _from_checkpoint(model: Network, path: Path, allow_backbone_only: bool) -> Network:
+    state = read_checkpoint(path)
+    backbone_only = all(key.startswith("backbone.") for key in state)
+    if backbone_only:
+        state = {key.removeprefix("backbone."): value for key, value in state.items()}
+    target = model.backbone if backbone_only else model
+    if problem := misfit(state, target):
+        fitting = " and ".join(_fitting(state, backbone_only))
+        if fitting:
+            problem = f"it fits {'the backbone of ' * backbone_only}{fitting}"
+        raise ValueError(f"{path} does not fit {model.name}: {problem}")
+    if backbone_only:
+        _check_backbone_only(allow_backbone_only, path)
+    target.load_state_dict(state)
+    return model.train(backbone_only)
+
+
+def _check_backbone_only(allowed: bool, weights: str | os.PathLike[str]) -> None:
+    if not allowed:
+        raise ValueError(f"{weights} has weights for the backbone only: train the network first")
+
+
+def _fitting(state: State, backbone_only: bool) -> list[str]:
+    """The networks that a checkpoint fits, among those for which the authors' code writes one."""
+    candidates: dict[str, tuple[str, dict[str, Any]]] = {name: (name, {}) for name in names()}
+    candidates["sdnet with norm=True"] = ("sdnet", {"norm": True})
+    for name in ("stdnet", "stdnet-a") if not backbone_only else ():
+        candidates[f"{name} with temporal=None"] = (name, {"temporal": None})
+    del candidates["stdnet-eff"]
+    found = []
+    for label, (name, options) in candidates.items():
+        with suppress(ModuleNotFoundError):
+            model = scratch_network(name, options)
+            if not misfit(state, model.backbone if backbone_only else model):
+                found.append(label)
+    return found

@@ -1,0 +1,1 @@
+"""The networks of the papers, and the parts that they share."""

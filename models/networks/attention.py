@@ -1,0 +1,123 @@
+"""Attention over an image's patches, and over a clip's frames."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .steps import Composed, Conv, Step, resize
+
+
+class Pointwise(Composed):
+    """A 1x1 convolution."""
+
+    def __init__(self, in_channels: int, out_channels: int, bias: bool = True) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(in_channels, out_channels, 1, bias=bias)
+
+    def compose(self) -> list[Conv]:
+        return [Conv.of(self.conv)]
+
+    @staticmethod
+    def run(steps: Sequence[Step], x: Tensor) -> Tensor:
+        return steps[0](x)
+
+
+class SeparableAttention(Composed):
+    """MobileViTv2's attention (Mehta and Rastegari, 2022) of x, added to `residual`."""
+
+    def __init__(self, width: int, patch: int) -> None:
+        super().__init__()
+        self.width = width
+        self.qkv = nn.Conv2d(width, 1 + 2 * width, 1)
+        self.output = nn.Conv2d(width, width, 1)
+        self.run = partial(_attend, patch)
+
+    def compose(self) -> list[Conv]:
+        assert self.qkv.bias is not None
+        sizes = [1, self.width, self.width]
+        weights, biases = self.qkv.weight.flatten(2).split(sizes), self.qkv.bias.split(sizes)
+        parts = [Conv([weights[i]], biases[i], relu=i == 2) for i in range(3)]
+        return [*parts, Conv.of(self.output)]
+
+
+def _attend(patch: int, steps: Sequence[Step], x: Tensor, residual: Tensor) -> Tensor:
+    query, keys, relu_values, output = steps
+    batch, width, rows, columns = x.shape
+    # One softmax for each place in a patch, over the pixels that have that place.
+    ys, xs, places = [torch.arange(n, device=x.device) for n in (rows, columns, patch * patch)]
+    place = ((ys % patch * patch)[:, None] + xs % patch).flatten()
+    shares = torch.where(place == places[:, None], query(x).flatten(2), -torch.inf).softmax(2)
+    # The shares sum to one, so the keys' mean is the key of the mean: no pixel needs its own key.
+    means = shares @ x.permute(0, 2, 3, 1).flatten(1, 2)
+    context = keys(means.unflatten(1, (patch, patch)).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+    values = relu_values(x).permute(0, 2, 3, 1)
+    values = values.reshape(batch, rows // patch, patch, columns // patch, patch, width)
+    mixed = (values * context[:, None, :, None]).reshape(batch, rows, columns, width)
+    return output(mixed.permute(0, 3, 1, 2), residual=residual)
+
+
+class AttentionLayer(nn.Module):
+    def __init__(self, width: int, patch: int) -> None:
+        super().__init__()
+        self.norm1 = nn.GroupNorm(1, width)
+        self.attention = SeparableAttention(width, patch)
+        self.norm2 = nn.GroupNorm(1, width)
+        self.mlp = Pointwise(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.attention(self.norm1(x), x)
+        return x + F.silu(self.mlp(self.norm2(x)))
+
+
+class AttentionModule(nn.Module):
+    """Two attention layers at half the width. The output's size is rounded up to whole patches."""
+
+    def __init__(self, channels: int, patch: int) -> None:
+        super().__init__()
+        width, self.patch = channels // 2, patch
+        self.narrow = Pointwise(channels, width, bias=False)
+        self.layers = nn.Sequential(AttentionLayer(width, patch), AttentionLayer(width, patch))
+        self.norm = nn.GroupNorm(1, width)
+        self.widen = Pointwise(width, channels, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, patch = self.narrow(x), self.patch
+        # An exported graph serves every size, and resizing to the same size changes nothing.
+        if patch > 1 and (
+            torch.compiler.is_exporting() or x.shape[2] % patch or x.shape[3] % patch
+        ):
+            size = [(length + patch - 1) // patch * patch for length in x.shape[2:]]
+            x = resize(x, size, align_corners=True)
+        return self.widen(self.norm(self.layers(x)))
+
+
+class TemporalAttention(nn.Module):
+    """A pre-norm transformer block whose tokens are the frames at one pixel of a clip.
+
+    It is spelled out as the fused attention kernels limit the batch, which here is every pixel.
+    """
+
+    def __init__(self, channels: int, heads: int = 4) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Sequential(nn.LayerNorm(channels), nn.Linear(channels, 3 * channels))
+        self.output = nn.Linear(channels, channels)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(channels),
+            nn.Linear(channels, 2 * channels),
+            nn.SiLU(),
+            nn.Linear(2 * channels, channels),
+        )
+
+    def forward(self, clip: Tensor) -> Tensor:
+        x = clip.permute(0, 2, 3, 4, 1)
+        # Each is (batch, rows, columns, heads, frames, channels of a head).
+        query, key, value = (
+            self.qkv(x).unflatten(4, (3, self.heads, -1)).permute(4, 0, 2, 3, 5, 1, 6)
+        )
+        shares = (query @ key.mT * query.shape[-1] ** -0.5).softmax(-1)
+        x = x + self.output((shares @ value).permute(0, 4, 1, 2, 3, 5).flatten(4))
+        return (x + self.mlp(x)).permute(0, 4, 1, 2, 3)

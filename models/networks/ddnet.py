@@ -1,0 +1,64 @@
+"""DDNet (Hussain et al., 2021): salient objects from densely connected deformable convolutions."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from pdconv import ModulatedDeformConv2d
+
+from .imagenet import DenseNet
+from .network import Network, check_choice
+from .steps import Composed, Step, Upsample, resize
+
+
+class UpsamplingHead(Composed):
+    """Two transposed convolutions, a resize to half the input, a third, and a resize to the input.
+
+    The third is a 1x1 to its nine taps, which are then scattered. That 1x1 commutes with the resize
+    and merges into the second, so nine channels are made and resized in place of 128.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first = Upsample.layer(64, 64)
+        self.second = Upsample.layer(64, 128)
+        self.third = Upsample.layer(128, 1)
+
+    def compose(self) -> list[Step]:
+        first, second, third = self.first, self.second, self.third
+        assert first.bias is not None and second.bias is not None and third.bias is not None
+        taps = third.weight.flatten(1)
+        merged = torch.einsum("icyx,ck->ikyx", second.weight, taps)
+        scatter = torch.eye(9, dtype=taps.dtype, device=taps.device).view(9, 1, 3, 3)
+        return [
+            Upsample(first.weight, first.bias),
+            Upsample(merged, second.bias @ taps),
+            Upsample(scatter, third.bias),
+        ]
+
+    @staticmethod
+    def run(steps: Sequence[Step], x: Tensor, size: Sequence[int]) -> Tensor:
+        first, to_taps, scatter = steps
+        x = resize(to_taps(first(x)), [length // 2 for length in size], align_corners=True)
+        return resize(scatter(x), size, align_corners=True)
+
+
+class DDNet(Network):
+    def __init__(self, dense_link: bool = True) -> None:
+        super().__init__()
+        check_choice("dense_link", dense_link, (False, True))
+        self.dense_link = dense_link
+        self.backbone = DenseNet()
+        self.narrow = nn.Conv2d(self.backbone.channels[-1], 256, 3, padding=1)
+        widths = [(256, 128), (128, 128), (256 if dense_link else 128, 64)]
+        self.deformable = nn.ModuleList(
+            [ModulatedDeformConv2d(*pair, 3, padding=1, bias=False) for pair in widths]
+        )
+        self.head = UpsamplingHead()
+
+    def logits(self, x: Tensor) -> Tensor:
+        first, second, third = self.deformable
+        a = first(self.narrow(self.backbone(x)[-1]))
+        b = second(a)
+        return self.head(third(torch.cat([a, b], 1) if self.dense_link else b), x.shape[2:])

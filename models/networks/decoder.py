@@ -1,0 +1,118 @@
+"""The parts that the decoders of PiDiNet, SDNet and STDNet share."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .steps import SQUARE, Composed, Conv, Shift, Step, Taps, resize
+
+
+class CDCM(Composed):
+    """The compact dilation module: a 1x1, then a sum of dilated 3x3s. Rate 1 is the identity.
+
+    A ReLU comes first or, with `norm`, a batch norm and a ReLU come last.
+    """
+
+    def __init__(
+        self, in_channels: int, width: int, rates: Sequence[int], norm: bool = False
+    ) -> None:
+        super().__init__()
+        self.reduce = nn.Conv2d(in_channels, width, 1)
+        self.dilated = nn.ModuleDict(
+            {
+                str(index): nn.Conv2d(width, width, 3, padding=rate, dilation=rate, bias=False)
+                for index, rate in enumerate(rates)
+                if rate > 1
+            }
+        )
+        self.norm = nn.BatchNorm2d(width) if norm else None
+        self.has_identity = 1 in rates
+        self.taps = Taps(*[rate for rate in rates if rate > 1])
+
+    def compose(self) -> list[Conv]:
+        kernels = [layer.weight.flatten(2) for layer in self.dilated.values()]  # type: ignore[operator]
+        weight = torch.cat(kernels, 2)
+        if self.has_identity:
+            # The identity is free as a part of the first kernel's centre.
+            weight[:, :, 4] += torch.eye(len(weight), dtype=weight.dtype, device=weight.device)
+        normed = self.norm is not None
+        return [
+            Conv.of(self.reduce, relu_input=not normed),
+            Conv([weight], None, self.taps, relu=normed, norm=self.norm),
+        ]
+
+    @staticmethod
+    def run(steps: Sequence[Step], x: Tensor) -> Tensor:
+        reduce, dilated = steps
+        return dilated(reduce(x))
+
+
+class CSAM(Composed):
+    """The compact spatial attention module, as the one-channel gate that multiplies its input."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.reduce = nn.Conv2d(channels, 4, 1)
+        self.score = nn.Conv2d(4, 1, 3, padding=1, bias=False)
+
+    def compose(self) -> list[Conv]:
+        return [Conv.of(self.reduce, relu_input=True), Conv.of(self.score, taps=SQUARE)]
+
+    @staticmethod
+    def run(steps: Sequence[Step], x: Tensor) -> Tensor:
+        reduce, score = steps
+        return score(reduce(x)).sigmoid()
+
+
+class Refiners(nn.Module):
+    """A CDCM and a CSAM for each of the backbone's stages. Returns the features and their gates."""
+
+    def __init__(self, channels: Sequence[int], width: int, rates: Sequence[Sequence[int]]) -> None:
+        super().__init__()
+        stages = zip(channels, rates, strict=True)
+        self.cdcms = nn.ModuleList([CDCM(inputs, width, stage) for inputs, stage in stages])
+        self.csams = nn.ModuleList([CSAM(width) for _ in channels])
+
+    def forward(self, features: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        refined = [cdcm(features[stage]) for stage, cdcm in enumerate(self.cdcms)]
+        return refined, [csam(refined[stage]) for stage, csam in enumerate(self.csams)]
+
+
+class TopDownHead(Composed):
+    """Gated features to logits. From coarse to fine: resize, concatenate, and merge with a 1x1.
+
+    All of that is linear, so each stage is projected straight to its share of the logits, and only
+    one-channel maps are gated and resized. With one stage it is a 1x1.
+    """
+
+    def __init__(self, width: int, stages: int) -> None:
+        super().__init__()
+        self.width = width
+        last = nn.Conv2d(width * min(stages, 2), 1, 1)
+        others = [nn.Conv2d(2 * width, width, 1) for _ in range(stages - 2)]
+        self.merges = nn.ModuleList([last, *others])
+
+    def compose(self) -> list[Step]:
+        last, *others = self.merges
+        row, bias = last.weight.flatten(), last.bias
+        rows = []
+        for merge in others:
+            own, coarser = row.split(self.width)
+            rows.append(own)
+            # Sums of products, as autocast would round a matrix product's operands.
+            row = (coarser[:, None] * merge.weight.flatten(1)).sum(0)
+            bias = bias + (coarser * merge.bias).sum()
+        rows += row.split(self.width)
+        return [*[Conv([own[None, :, None]]) for own in rows], Shift(bias)]
+
+    @staticmethod
+    def run(
+        steps: Sequence[Step], features: list[Tensor], gates: list[Tensor], size: Sequence[int]
+    ) -> Tensor:
+        *projections, shift = steps
+        maps = [project(features[i]) * gates[i] for i, project in enumerate(projections)]
+        total = shift(maps.pop())
+        for finer in reversed(maps):
+            total = finer + resize(total, finer.shape[2:])
+        return resize(total, size)

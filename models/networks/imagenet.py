@@ -1,0 +1,88 @@
+"""Backbones cut from timm's ImageNet classifiers."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pdconv.folding import norm_affine
+
+from ..extras import require
+from .backbone import stage_outputs
+from .network import check_input
+from .steps import Affine
+
+
+class Features(nn.Module):
+    def __init__(self, stem: nn.Module, stages: list[nn.Module]) -> None:
+        super().__init__()
+        self.stem = stem
+        self.stages = nn.ModuleList(stages)
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        check_input(images, 16)
+        return stage_outputs(self.stem, self.stages, images)
+
+
+class TimmBackbone(Features):
+    """The first part of the classifier `architecture`."""
+
+    architecture: str
+    channels: tuple[int, ...]
+
+    def __init__(self, pretrained: bool = False) -> None:
+        timm = require("timm", "backbones")
+        super().__init__(*self.cut(timm.create_model(self.architecture, pretrained=pretrained)))
+
+    @staticmethod
+    def cut(classifier: Any) -> tuple[nn.Module, list[nn.Module]]:
+        """The stem and the stages."""
+        raise NotImplementedError
+
+    def load_imagenet(self) -> None:
+        """Has timm download the weights, unless it has done so before."""
+        self.load_state_dict(type(self)(pretrained=True).state_dict())
+
+    def folded(self, fused: bool) -> nn.Module:
+        # In both architectures, a norm that is declared right after a convolution is applied to its
+        # output. timm's norms include their activation.
+        for parent in list(self.modules()):
+            for (_, before), (name, norm) in pairwise([("", None), *parent.named_children()]):
+                if isinstance(norm, nn.BatchNorm2d):
+                    setattr(parent, name, _without_norm(before, norm))
+        return Features(self.stem, list(self.stages))
+
+
+@torch.no_grad()
+def _without_norm(before: nn.Module | None, norm: Any) -> nn.Module:
+    scale, shift = [values.to(norm.weight.dtype) for values in norm_affine(norm)]
+    if not isinstance(before, nn.Conv2d):
+        return nn.Sequential(Affine(scale, shift), norm.act)
+    before.weight = nn.Parameter(before.weight * scale[:, None, None, None])
+    before.bias = nn.Parameter(shift if before.bias is None else shift + scale * before.bias)
+    return norm.act
+
+
+class EfficientNet(TimmBackbone):
+    """EfficientNet-B5 through its fifth stage, with features at strides 2 to 16."""
+
+    architecture = "efficientnet_b5"
+    channels = (24, 40, 64, 176)
+
+    @staticmethod
+    def cut(classifier: Any) -> tuple[nn.Module, list[nn.Module]]:
+        stem, stages = nn.Sequential(classifier.conv_stem, classifier.bn1), classifier.blocks
+        return stem, [*stages[:3], stages[3:5]]
+
+
+class DenseNet(TimmBackbone):
+    """DenseNet-169 through its second dense block, with features at strides 4 and 8."""
+
+    architecture = "densenet169"
+    channels = (256, 512)
+
+    @staticmethod
+    def cut(classifier: Any) -> tuple[nn.Module, list[nn.Module]]:
+        layers = list(classifier.features)
+        return nn.Sequential(*layers[:3]), [layers[3], nn.Sequential(*layers[4:6])]

@@ -1,0 +1,59 @@
+"""PiDiNet (Su et al., ICCV 2021): edges."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .backbone import Backbone
+from .decoder import Refiners
+from .network import Network
+from .steps import Composed, Conv, Shift, Step, resize
+
+RATES = ((5, 7, 9, 11),) * 4
+
+
+class SideHead(Composed):
+    """A 1x1 turns each stage's gated features into a map, and another mixes the resized maps."""
+
+    def __init__(self, channels: Sequence[int]) -> None:
+        super().__init__()
+        self.sides = nn.ModuleList([nn.Conv2d(inputs, 1, 1) for inputs in channels])
+        self.mix = nn.Conv2d(len(channels), 1, 1)
+        assert self.mix.bias is not None
+        nn.init.constant_(self.mix.weight, 1 / len(channels))
+        nn.init.zeros_(self.mix.bias)
+
+    def compose(self) -> list[Step]:
+        shares = self.mix.weight.flatten()
+        weights = [side.weight.flatten(2) * shares[i] for i, side in enumerate(self.sides)]
+        bias = (torch.cat([side.bias for side in self.sides]) * shares).sum() + self.mix.bias
+        return [*[Conv([weight]) for weight in weights], Shift(bias)]
+
+    @staticmethod
+    def run(steps: Sequence[Step], features: list[Tensor], gates: list[Tensor]) -> Tensor:
+        *projections, shift = steps
+        maps = [project(features[i]) for i, project in enumerate(projections)]
+        if gates:
+            maps = [side * gates[i] for i, side in enumerate(maps)]
+        total = shift(maps[0])
+        for side in maps[1:]:
+            total = total + resize(side, total.shape[2:])
+        return total
+
+
+class PiDiNet(Network):
+    min_size = 8
+
+    def __init__(self, channels: int, refined_channels: int | None) -> None:
+        super().__init__()
+        self.backbone = Backbone(channels, "pidinet", pool_stem=False, bias=False)
+        widths = self.backbone.channels
+        self.refiners = Refiners(widths, refined_channels, RATES) if refined_channels else None
+        self.head = SideHead([refined_channels or width for width in widths])
+
+    def logits(self, x: Tensor) -> Tensor:
+        features = self.backbone(x)
+        if self.refiners is None:
+            return self.head(features, [])
+        return self.head(*self.refiners(features))

@@ -1,0 +1,108 @@
+"""The authors' checkpoints give what the authors' code computes from them."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+
+import pdconv
+from pdconv import models
+
+CHECKPOINTS = {
+    "sdnet": "sdnet_from_scratch",
+    "sdnet-a": "sdneta_from_pretrained",
+    "stdnet": "stdnet_untrained_decoder",
+    "stdnet-a": "stdneta_untrained_decoder",
+    "ddnet": "ddnet_untrained",
+    "pidinet": "table5_pidinet",
+    "pidinet-small": "table5_pidinet-small",
+    "pidinet-tiny-l": "table5_pidinet-tiny-l",
+}
+FORMS = {
+    "eval": lambda model: model,
+    "train": lambda model: model.train(),
+    "folded": pdconv.fold,
+    "fused": lambda model: pdconv.fold(model, fused=True),
+}
+
+
+def checkpoint(data, stem):
+    return data / "checkpoints" / f"{stem}.pth"
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_outputs_match(data, name, form):
+    model = FORMS[form](models.create(name, checkpoint(data, CHECKPOINTS[name])))
+    arrays = np.load(data / "expected" / f"{CHECKPOINTS[name]}.npz")
+    mode = "train" if form == "train" and "even_train" in arrays else "eval"
+    if name == "ddnet":
+        model.backbone.eval()  # there are no expected values for its batch statistics
+    for case in ("even",) if name == "ddnet" else ("even", "odd"):
+        expected = torch.from_numpy(arrays[f"{case}_{mode}"])
+        with torch.no_grad():
+            logits = model(torch.from_numpy(arrays[f"{case}_input"]).float())
+        found, scale = (logits, expected.abs().max()) if name == "ddnet" else (logits.sigmoid(), 1)
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-4 * scale)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "stem"),
+    [
+        ("sdnet", {"norm": True}, "sdnet_stage1_backbone"),
+        ("stdnet", {}, "sdnet_stage1_backbone"),
+        ("sdnet-a", {}, "sdneta_imagenet_pretrained_backbone"),
+        ("stdnet-a", {"temporal": None}, "sdneta_imagenet_pretrained_backbone"),
+    ],
+)
+def test_backbones_load(data, name, options, stem):
+    path = checkpoint(data, stem)
+    model = models.create(name, path, **options)
+    theirs = torch.load(path, map_location="cpu", weights_only=True)["module.block4_2.conv2.weight"]
+    assert torch.equal(model.backbone.stages[3][1].pointwise.weight, theirs)
+    with pytest.raises(ValueError, match="backbone only"):
+        models.create(name, path, allow_backbone_only=False, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "stem", "fits"),
+    [
+        ("sdnet", "sdneta_from_pretrained", "sdnet-a"),
+        ("pidinet-tiny", "table5_pidinet-tiny-l", "pidinet-tiny-l"),
+        ("sdnet", "sdnet_stage1_backbone", "the backbone of stdnet and sdnet with norm=True"),
+    ],
+)
+def test_another_networks_checkpoint_is_named(data, name, stem, fits):
+    with pytest.raises(ValueError, match=f"does not fit {name}: it fits {fits}$"):
+        models.create(name, checkpoint(data, stem))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [({"fc.weight": torch.ones(2)}, "it lacks backbone"), ([1, 2], "does not hold a network's")],
+)
+def test_foreign_checkpoints_are_refused(tmp_path, content, message):
+    torch.save(content, tmp_path / "foreign.pth")
+    with pytest.raises(ValueError, match=message):
+        models.create("pidinet-tiny-l", tmp_path / "foreign.pth")
+
+
+@pytest.mark.parametrize("length", [0, 1, 200])
+def test_truncated_checkpoints_are_refused(tmp_path, length):
+    path = tmp_path / "cut.pth"
+    torch.save({"weight": torch.ones(100)}, path)
+    path.write_bytes(path.read_bytes()[:length])
+    with pytest.raises(ValueError, match=r"cut\.pth is damaged"):
+        models.create("pidinet-tiny-l", path)
+
+
+def test_pickled_code_is_not_run(tmp_path):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"weight": MakesFolder()}, tmp_path / "code.pth")
+    with pytest.raises(ValueError, match="holds only tensors"):
+        models.create("pidinet-tiny-l", tmp_path / "code.pth")
+    assert not (tmp_path / "ran").exists()
