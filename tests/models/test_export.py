@@ -4,9 +4,9 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from pdconv.models import export
 
 from pdconv import fold, models
-from pdconv.models import export
 
 from .networks import tiny_input, unsettled
 

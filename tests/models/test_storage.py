@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import safetensors.torch
 import torch
+from pdconv.models import factory
+from pdconv.models.files import atomic_path
 
 import pdconv
 from pdconv import models
-from pdconv.models import factory
-from pdconv.models.files import atomic_path
 
 from .networks import tiny_input, unsettled
 
