@@ -5,6 +5,7 @@ from .conversion import convert
 from .folding import fold
 from .layers.block import DiffBlock2d, Fused
 from .layers.clip import ASTDC3d, CSTDC3d, STDC3d
+from .layers.deform import DeformConv2d, ModulatedDeformConv2d
 from .layers.image import APDC2d, CPDC2d, DiffConv2d, RPDC2d
 from .norms import synchronize_norms
 from .ops.dispatch import backend
@@ -17,9 +18,11 @@ __all__ = [
     "ASTDC3d",
     "CPDC2d",
     "CSTDC3d",
+    "DeformConv2d",
     "DiffBlock2d",
     "DiffConv2d",
     "Fused",
+    "ModulatedDeformConv2d",
     "Pattern",
     "RPDC2d",
     "STDC3d",
