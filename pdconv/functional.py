@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from .dcr import Branches, check_branches, convolve, prepared_input, residual_block
 from .norms import batch_norm
 from .ops.checks import autocast, widened
+from .ops.deform import deform_conv2d
 from .ops.dense import dense
 from .patterns import DEFAULT_BRANCHES, Branch, as_offset
 from .plan import Size, clip_plan, image_plan
@@ -18,6 +19,7 @@ __all__ = [
     "batch_norm",
     "cpdc2d",
     "cstdc3d",
+    "deform_conv2d",
     "dense_stencil",
     "diff_block2d",
     "diff_conv2d",

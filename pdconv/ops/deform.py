@@ -14,6 +14,7 @@ from .checks import (
     check_tensor,
     contiguous,
     real_dtype,
+    widened,
 )
 from .deform_geometry import Geometry, Pair, make_geometry
 from .deform_reference import exporting_to_onnx, onnx_node, reference
@@ -80,13 +81,12 @@ def deform_conv2d(
         )[0]
     geometry = make_geometry(weight.shape[2:], stride, padding, dilation)
     x = autocast(input)
-    real = real_dtype(x)
     inputs = (
         x,
-        _cast(offset, real, x.dtype),
-        None if mask is None else _cast(mask, real, x.dtype),
-        _cast(weight, real),
-        None if bias is None else _cast(bias, real),
+        _field(offset, x),
+        None if mask is None else _field(mask, x),
+        widened(weight),
+        None if bias is None else widened(bias),
     )
     if use_kernels("deform", x, "no kernels"):
         return _native(*inputs, list(geometry))
@@ -94,10 +94,10 @@ def deform_conv2d(
     return (onnx_node if exporting_to_onnx() else reference)(*inputs, geometry)
 
 
-def _cast(tensor: Tensor, *dtypes: torch.dtype) -> Tensor:
-    """To the first of `dtypes`, unless it has one of them. Integers are left for `_check`."""
-    keep = tensor.dtype in dtypes or not tensor.is_floating_point()
-    return tensor if keep else tensor.to(dtypes[0])
+def _field(field: Tensor, x: Tensor) -> Tensor:
+    """An offset or mask in a dtype that goes with x. Integers are left for `_check` to refuse."""
+    keep = field.dtype == x.dtype or not field.is_floating_point()
+    return field if keep else field.to(real_dtype(x))
 
 
 def _check(

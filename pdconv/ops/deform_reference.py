@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .checks import real_dtype
+from .checks import no_autocast, real_dtype
 from .deform_geometry import MAX_SIDE, Geometry
 from .operator import Maybe, is_channels_last
 
@@ -16,7 +16,8 @@ def reference(
 ) -> Tensor:
     real = real_dtype(x)
     columns = _sample(x.to(real), offset.to(real), mask, weight.shape[2:], geometry)
-    y = F.conv2d(columns, weight.flatten(1)[..., None, None], bias, groups=_groups(x, weight))
+    with no_autocast(x):
+        y = F.conv2d(columns, weight.flatten(1)[..., None, None], bias, groups=_groups(x, weight))
     y = y.to(x.dtype)
     if is_channels_last(x):  # by permuting, as vmap takes no memory format
         return y.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
