@@ -1,5 +1,7 @@
 #include "casters.h"
+#include "cpu/deform_kernels.h"
 #include "cpu/kernels.h"
+#include "deform_caster.h"
 
 namespace {
 
@@ -8,7 +10,8 @@ void bind(pybind11::module_& module) {
   const auto def = [&](const char* name, auto kernel) {
     module.def(name, kernel, pybind11::call_guard<pybind11::gil_scoped_release>());
   };
-  (void)def;
+  def("deform_forward", deform_forward);
+  def("deform_backward", deform_backward);
 }
 
 }  // namespace

@@ -88,7 +88,7 @@ def deform_conv2d(
         widened(weight),
         None if bias is None else widened(bias),
     )
-    if use_kernels("deform", x, "no kernels"):
+    if use_kernels("deform", x):
         return _native(*inputs, list(geometry))
     _check(*inputs, geometry)
     return (onnx_node if exporting_to_onnx() else reference)(*inputs, geometry)

@@ -1,0 +1,26 @@
+// Moves blocks between tensors, of any strides and dtype, and scratch memory.
+#pragma once
+
+#include "view.h"
+
+namespace pdconv::cpu {
+
+// A run of one image's pixels, counted in row-major order, in a range of its channels.
+struct Patch {
+  Index image, first_channel, channels, first_pixel, pixels;
+};
+
+// Where a patch lies in scratch memory.
+template <class R>
+struct Block {
+  R* data;
+  Index pixel_stride, channel_stride;
+};
+
+template <class R>
+void read_patch(const View& tensor, const Patch& patch, const Block<R>& block);
+
+template <class R>
+void write_patch(const View& tensor, const Patch& patch, const Block<R>& block);
+
+}  // namespace pdconv::cpu

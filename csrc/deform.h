@@ -1,0 +1,93 @@
+// The sampling maths of deformable convolution, for host and device.
+#pragma once
+
+#include "view.h"
+
+namespace pdconv {
+
+// Python keeps these and the padded image's sides within 2^29.
+struct Geometry {
+  int stride_y = 1, stride_x = 1, dilation_y = 1, dilation_x = 1, top = 0, left = 0;
+};
+
+// A point between the pixels (y, x) and (y + 1, x + 1). Its corners are numbered 2 * row + column,
+// and those outside the image count as zero.
+template <class R>
+struct Sample {
+  int y, x;
+  R down, right, mask;
+
+  PDCONV_HOST_DEVICE R share(int corner) const {
+    return (corner & 2 ? down : 1 - down) * (corner & 1 ? right : 1 - right) * mask;
+  }
+
+  // Each of these takes, for every corner, the sum over channels of the pixel times the gradient of
+  // the sample's value.
+  PDCONV_HOST_DEVICE R grad_y(const R* dots) const {
+    return ((dots[2] - dots[0]) * (1 - right) + (dots[3] - dots[1]) * right) * mask;
+  }
+  PDCONV_HOST_DEVICE R grad_x(const R* dots) const {
+    return ((dots[1] - dots[0]) * (1 - down) + (dots[3] - dots[2]) * down) * mask;
+  }
+  PDCONV_HOST_DEVICE R grad_mask(const R* dots) const {
+    return (dots[0] * (1 - right) + dots[1] * right) * (1 - down) +
+           (dots[2] * (1 - right) + dots[3] * right) * down;
+  }
+};
+
+// Returns the floor of `offset` and leaves the rest. Splitting before the tap's position is added
+// keeps the fraction exact on any image. NaN leaves NaN, and lands far away like an infinity.
+template <class R>
+PDCONV_HOST_DEVICE int take_whole(R& offset) {
+  constexpr R kFar = 1 << 30;
+  const bool near = (offset < 0 ? -offset : offset) < kFar;
+  const R bounded = near ? offset : kFar;
+  const int truncated = static_cast<int>(bounded);
+  const int whole = truncated - (bounded < static_cast<R>(truncated));
+  offset = (offset == offset ? bounded : offset) - static_cast<R>(whole);
+  return whole;
+}
+
+// The sizes of one call.
+struct DeformShape : Geometry {
+  int height, width, out_width, kernel_width, taps;
+  Index batch, pixels, channels, out_channels;  // pixels of one output image
+  Index offset_groups, offset_group_channels;
+  Index group_channels, group_out_channels;
+
+  DeformShape(const Geometry& geometry, const View& x, const View& offset, const View& weight)
+      : Geometry(geometry),
+        height(static_cast<int>(x.size[kRow])),
+        width(static_cast<int>(x.size[kColumn])),
+        out_width(static_cast<int>(offset.size[kColumn])),
+        kernel_width(static_cast<int>(weight.size[kColumn])),
+        taps(static_cast<int>(weight.size[kRow]) * kernel_width),
+        batch(x.size[kBatch]),
+        pixels(offset.size[kRow] * out_width),
+        channels(x.size[kChannel]),
+        out_channels(weight.size[0]),
+        offset_groups(offset.size[kChannel] / (Index{2} * taps)),
+        offset_group_channels(channels / offset_groups),
+        group_channels(weight.size[1]),
+        group_out_channels(out_channels / (channels / group_channels)) {}
+
+  bool depthwise() const { return group_channels == 1 && group_out_channels == 1; }
+
+  // A sample's corners lie in a grid of cells: the image, a row of zeros above it and two below,
+  // and a column of zeros that ends one row and starts the next.
+  PDCONV_HOST_DEVICE Index cell_row() const { return width + 1; }
+  PDCONV_HOST_DEVICE Index cells() const { return (height + 3) * cell_row(); }
+  PDCONV_HOST_DEVICE Index cell(int y, int x) const { return (y + 1) * cell_row() + (x + 1); }
+
+  // The sample of an output pixel's tap. One that misses the image is moved to just below it.
+  template <class R>
+  PDCONV_HOST_DEVICE Sample<R> locate(int row, int column, int tap_row, int tap_column, R dy, R dx,
+                                      R mask) const {
+    const int y = row * stride_y - top + tap_row * dilation_y + take_whole(dy);
+    const int x = column * stride_x - left + tap_column * dilation_x + take_whole(dx);
+    const bool touches = (y >= -1) & (y < height) & (x >= -1) & (x < width);
+    return {touches ? y : height, touches ? x : -1, dy, dx, mask};
+  }
+};
+
+}  // namespace pdconv
