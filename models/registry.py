@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from .networks.stdnet import STDNet
 class Entry(NamedTuple):
     """The constructor's positional arguments are what the name means. The rest are its options."""
 
-    constructor: partial[Network]
+    constructor: Callable[..., Network]
     preprocessing: Preprocessing
 
 
@@ -28,7 +29,7 @@ _ENTRIES = {
     "stdnet": Entry(partial(STDNet, "sdnet"), _CLIPS),
     "stdnet-a": Entry(partial(STDNet, "sdnet-a"), _CLIPS),
     "stdnet-eff": Entry(partial(STDNet, "efficientnet"), _CLIPS),
-    "ddnet": Entry(partial(DDNet), Preprocessing(224)),
+    "ddnet": Entry(DDNet, Preprocessing(224)),
     "pidinet": Entry(partial(PiDiNet, 60, 24), _OWN_SIZE),
     "pidinet-small": Entry(partial(PiDiNet, 30, 12), _OWN_SIZE),
     "pidinet-tiny": Entry(partial(PiDiNet, 20, 8), _OWN_SIZE),

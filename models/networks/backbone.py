@@ -1,5 +1,7 @@
 """The backbone of PiDiNet, SDNet and STDNet."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -41,7 +43,7 @@ class Backbone(nn.Module):
         self.min_size = 16 if pool_stem else 8
         first, second, *last = BRANCHES[branches]
 
-        def block(inputs: int, outputs: int, kinds: tuple[str, ...], **options: bool) -> nn.Module:
+        def block(inputs: int, outputs: int, kinds: tuple[str, ...], **options: Any) -> nn.Module:
             return DiffBlock2d(inputs, outputs, kinds, norm=norm, bias=bias, **options)
 
         # The first block's pool is done by the stem, whose full-size output is then never stored.

@@ -1,6 +1,7 @@
 """The parts that the decoders of PiDiNet, SDNet and STDNet share."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ class CDCM(Composed):
     ) -> None:
         super().__init__()
         self.reduce = nn.Conv2d(in_channels, width, 1)
-        self.dilated = nn.ModuleDict(
+        self.dilated: Any = nn.ModuleDict(
             {
                 str(index): nn.Conv2d(width, width, 3, padding=rate, dilation=rate, bias=False)
                 for index, rate in enumerate(rates)
@@ -31,7 +32,7 @@ class CDCM(Composed):
         self.taps = Taps(*[rate for rate in rates if rate > 1])
 
     def compose(self) -> list[Conv]:
-        kernels = [layer.weight.flatten(2) for layer in self.dilated.values()]  # type: ignore[operator]
+        kernels = [layer.weight.flatten(2) for layer in self.dilated.values()]
         weight = torch.cat(kernels, 2)
         if self.has_identity:
             # The identity is free as a part of the first kernel's centre.
@@ -91,7 +92,7 @@ class TopDownHead(Composed):
         self.width = width
         last = nn.Conv2d(width * min(stages, 2), 1, 1)
         others = [nn.Conv2d(2 * width, width, 1) for _ in range(stages - 2)]
-        self.merges = nn.ModuleList([last, *others])
+        self.merges: Any = nn.ModuleList([last, *others])
 
     def compose(self) -> list[Step]:
         last, *others = self.merges

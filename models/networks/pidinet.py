@@ -1,6 +1,7 @@
 """PiDiNet (Su et al., ICCV 2021): edges."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +19,8 @@ class SideHead(Composed):
 
     def __init__(self, channels: Sequence[int]) -> None:
         super().__init__()
-        self.sides = nn.ModuleList([nn.Conv2d(inputs, 1, 1) for inputs in channels])
-        self.mix = nn.Conv2d(len(channels), 1, 1)
-        assert self.mix.bias is not None
+        self.sides: Any = nn.ModuleList([nn.Conv2d(inputs, 1, 1) for inputs in channels])
+        self.mix: Any = nn.Conv2d(len(channels), 1, 1)
         nn.init.constant_(self.mix.weight, 1 / len(channels))
         nn.init.zeros_(self.mix.bias)
 
