@@ -1,0 +1,33 @@
+"""The files that `evaluate` writes on request."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+
+from ..extras import require
+from ..files import atomic_path
+
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+def write_table(path: Path, scores_by_image: dict[str, dict[str, float]]) -> None:
+    with (
+        atomic_path(path) as partial,
+        open(partial, "w", newline="", encoding="utf-8", errors="backslashreplace") as file,
+    ):
+        table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        table.writerow(["image", *next(iter(scores_by_image.values()))])
+        for name, scores in scores_by_image.items():
+            # A spreadsheet would run such a name as a formula.
+            text = f"'{name}" if name.startswith(FORMULA_STARTS) else name
+            table.writerow([text, *scores.values()])
+
+
+def write_plot(path: Path, precision: np.ndarray, recall: np.ndarray) -> None:
+    figure = require("matplotlib.figure", "eval").Figure(figsize=(5, 5), layout="constrained")
+    axes = figure.add_subplot(xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1))
+    axes.plot(recall, precision)
+    axes.grid(alpha=0.3)
+    with atomic_path(path) as partial:
+        figure.savefig(partial, dpi=150)

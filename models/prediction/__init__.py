@@ -1,0 +1,1 @@
+"""Maps for photos and videos."""

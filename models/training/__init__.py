@@ -1,0 +1,1 @@
+"""Data sets, losses, recipes and the training loop."""

@@ -1,0 +1,127 @@
+"""A network with its optimiser and its average: one step, and the state that a checkpoint holds."""
+
+import copy
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..networks.network import Network
+from ..runtime import frame_logits
+from .batches import Batch
+from .losses import total_loss
+from .recipes import Recipe
+from .world import World
+
+
+class Learner:
+    def __init__(self, network: Network, recipe: Recipe, world: World) -> None:
+        self.network, self.recipe, self.world = network.to(world.device).train(), recipe, world
+        self.step = 0
+        # What the run delivers: the average of the weights, or the weights themselves.
+        self.result = copy.deepcopy(network).requires_grad_(False) if recipe.average else network
+        self._synchronised = world.synchronised(network)
+        self._parameters: list[Tensor] = list(network.parameters())
+        self._results: list[Tensor] = list(self.result.parameters())
+        self._logits = [p for name, p in network.named_parameters() if name.endswith(".logits")]
+        self._dtype = _compute_dtype(recipe.precision, world.device)
+        self._scaler = torch.amp.GradScaler(world.device.type, enabled=self._dtype == torch.float16)
+        self._optimizer = _make_optimizer(network, recipe)
+
+    def learn(self, batch: Batch, rate: float, freeze_logits: bool) -> float:
+        """Takes one step and returns its loss. A non-finite loss raises before the update."""
+        images, masks = batch.unpack(self.world.device)
+        loss = total_loss(self.recipe.loss, self._forward(self._synchronised, batch, images), masks)
+        self._optimizer.zero_grad()
+        self._scaler.scale(loss).backward()
+        mean_loss = self.world.mean(loss)
+        if not math.isfinite(mean_loss):
+            raise self.divergence(f"the loss is {mean_loss}")
+        for logits in self._logits if freeze_logits else ():
+            logits.grad = None
+        if self.recipe.clip_norm:
+            self._scaler.unscale_(self._optimizer)
+            nn.utils.clip_grad_norm_(self._parameters, self.recipe.clip_norm, foreach=True)
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate * group["share"]
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self.step += 1
+        if self.recipe.average:
+            # A short memory at first, so that the random start is soon forgotten.
+            decay = min(self.recipe.average, self.step / (self.step + 9))
+            with torch.no_grad():
+                torch._foreach_lerp_(self._results, self._parameters, 1 - decay)
+        return mean_loss
+
+    def divergence(self, symptom: str) -> FloatingPointError:
+        return FloatingPointError(
+            f"stopped at step {self.step} because {symptom}; the last good checkpoint is intact"
+        )
+
+    def _forward(self, network: nn.Module, batch: Batch, images: Tensor) -> Tensor:
+        preprocessing = self.network.preprocessing
+        clip_length = batch.pixels.shape[1] if preprocessing.clip_length else None
+        with torch.autocast(self.world.device.type, self._dtype, enabled=self._dtype is not None):
+            return frame_logits(network, images, preprocessing, clip_length).float()
+
+    @torch.no_grad()
+    def measure_norms(self, batches: Iterable[Batch]) -> None:
+        """Gives the averaged weights batch-norm statistics of their own."""
+        norms = [m for m in self.result.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+        if not (self.recipe.average and norms):
+            return
+        self.result.train()
+        for norm in norms:
+            norm.reset_running_stats()
+        for seen, batch in enumerate(batches, 1):
+            for norm in norms:
+                norm.momentum = 1 / seen  # An even mean over the batches.
+            self._forward(self.result, batch, batch.unpack(self.world.device)[0])
+
+    @torch.no_grad()
+    def predict(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """The batch's images and masks, and the result's logits for them."""
+        images, masks = batch.unpack(self.world.device)
+        logits = self._forward(self.result.eval(), batch, images)
+        self.network.train()
+        return images, masks, logits
+
+    def state_dict(self) -> dict[str, Any]:
+        if not all(tensor.isfinite().all() for tensor in self.network.state_dict().values()):
+            raise self.divergence("the weights are not finite")
+        return {"step": self.step} | {name: part.state_dict() for name, part in self._parts()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step = state["step"]
+        for name, part in self._parts():
+            part.load_state_dict(state[name])
+
+    def _parts(self) -> list[tuple[str, Any]]:
+        parts = [("network", self.network), ("optimizer", self._optimizer)]
+        parts += [("scaler", self._scaler)] if self._scaler.is_enabled() else []
+        return parts + ([("average", self.result)] if self.recipe.average else [])
+
+
+def _compute_dtype(precision: str, device: torch.device) -> torch.dtype | None:
+    if precision == "auto" and device.type == "cuda":
+        precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
+
+
+def _make_optimizer(network: Network, recipe: Recipe) -> torch.optim.Optimizer:
+    decoupled = recipe.optimizer == "adamw"
+    backbone = set(network.backbone.parameters())
+    groups: dict[tuple[float, float], list[Tensor]] = {}
+    for name, parameter in network.named_parameters():
+        is_kernel = parameter.ndim > 1 and not name.endswith(".logits")
+        decay = recipe.weight_decay if is_kernel or not decoupled else 0.0
+        share = recipe.backbone_rate if parameter in backbone else 1.0
+        groups.setdefault((share, decay), []).append(parameter)
+    return (torch.optim.AdamW if decoupled else torch.optim.Adam)(
+        [{"params": p, "share": share, "weight_decay": wd} for (share, wd), p in groups.items()],
+        betas=(0.9, recipe.beta2),
+        fused=True,
+    )

@@ -1,0 +1,67 @@
+"""The papers' losses. Each is a mean over images, so that ranks can average their gradients."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+PIXELS = (1, 2, 3)
+BACKGROUND_WEIGHT = 1.1
+SSIM_WINDOW, SSIM_SIGMA, SSIM_C1, SSIM_C2 = 11, 1.5, 0.01**2, 0.03**2
+
+
+def balanced_bce(logits: Tensor, masks: Tensor) -> Tensor:
+    """Cross-entropy in which each class of an image weighs the other's share of it."""
+    foreground = masks > 0.5
+    share = foreground.float().mean(PIXELS, keepdim=True)
+    weight = torch.where(foreground, 1 - share, BACKGROUND_WEIGHT * share)
+    # Summed over pixels: a mean would let Adam's coupled weight decay swamp the gradient.
+    return F.binary_cross_entropy_with_logits(logits, masks, weight, reduction="sum") / len(masks)
+
+
+def iou(logits: Tensor, masks: Tensor) -> Tensor:
+    """One less the soft intersection over union."""
+    maps = logits.sigmoid()
+    overlap = (maps * masks).sum(PIXELS)
+    union = maps.sum(PIXELS) + masks.sum(PIXELS) - overlap
+    return (1 - (overlap + 1) / (union + 1)).mean()
+
+
+def ssim(logits: Tensor, masks: Tensor) -> Tensor:
+    """One less the structural similarity, over Gaussian windows that lie inside the image."""
+    maps = logits.sigmoid()
+    planes = torch.cat([maps, masks, maps * maps + masks * masks, maps * masks], 1)
+    rows, columns = (_window_matrix(side, maps) for side in maps.shape[-2:])
+    map_mean, mask_mean, squares, product = (rows @ planes @ columns.T).unbind(1)
+    mean_product, mean_squares = map_mean * mask_mean, map_mean**2 + mask_mean**2
+    luminance = (2 * mean_product + SSIM_C1) / (mean_squares + SSIM_C1)
+    structure = (2 * (product - mean_product) + SSIM_C2) / (squares - mean_squares + SSIM_C2)
+    return 1 - (luminance * structure).mean()
+
+
+def _window_matrix(side: int, like: Tensor) -> Tensor:
+    """Row i is the window that starts at pixel i: a product beats a one-channel convolution."""
+    pixels = torch.arange(side, dtype=like.dtype, device=like.device)
+    radius = SSIM_WINDOW // 2
+    distance = pixels - pixels[radius:-radius, None]
+    windows = torch.exp(-(distance**2) / (2 * SSIM_SIGMA**2)) * (distance.abs() <= radius)
+    return windows / windows.sum(1, keepdim=True)
+
+
+def mse(logits: Tensor, masks: Tensor) -> Tensor:
+    return F.mse_loss(logits.sigmoid(), masks)
+
+
+LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "bce": F.binary_cross_entropy_with_logits,
+    "balanced-bce": balanced_bce,
+    "iou": iou,
+    "ssim": ssim,
+    "mse": mse,
+}
+
+
+def total_loss(terms: Iterable[str], logits: Tensor, masks: Tensor) -> Tensor:
+    """The sum of the named losses over images (N, 1, H, W)."""
+    return torch.stack([LOSSES[term](logits, masks) for term in terms]).sum()

@@ -1,0 +1,142 @@
+"""What a run does, as data: each paper's recipe, and the named presets."""
+
+import math
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from .losses import LOSSES
+
+SIZE_STEP = 16  # The networks' coarsest stride.
+
+
+def _setting(default: Any, text: str, *, choices: Any = None, within: Any = (0, math.inf)) -> Any:
+    return field(default=default, metadata={"help": text, "choices": choices, "within": within})
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that decides a run's result. Each setting is also a flag of `pdconv train`."""
+
+    epochs: int = _setting(180, "epochs, in each stage", within=(1, math.inf))
+    batch_size: int = _setting(24, "images or clips a step, over all ranks", within=(1, math.inf))
+    seed: int = _setting(0, "decides the first weights, the order and the augmentation")
+    loss: tuple[str, ...] = _setting(("bce",), "terms to add up", choices=tuple(LOSSES))
+    precision: str = _setting(
+        "auto", "auto is mixed on a GPU, fp32 on a CPU", choices=("auto", "fp32", "bf16", "fp16")
+    )
+
+    optimizer: str = _setting("adam", "adamw decays only kernels", choices=("adam", "adamw"))
+    lr: float = _setting(1e-3, "the peak learning rate")
+    beta2: float = _setting(0.999, "Adam's second beta", within=(0, 1))
+    weight_decay: float = _setting(0.0, "weight decay")
+    backbone_rate: float = _setting(1.0, "the backbone's share of the learning rate")
+    schedule: str = _setting("steps", "how the rate changes", choices=("steps", "one-cycle"))
+    milestones: tuple[float, ...] = _setting(
+        (1 / 2, 5 / 6), "steps: shares of the run at which the rate falls tenfold", within=(0, 1)
+    )
+    warmup: float = _setting(0.05, "one-cycle: the share of the run spent rising", within=(0, 1))
+    clip_norm: float = _setting(0.0, "the largest gradient norm; 0 for no limit")
+    freeze_logits: int = _setting(0, "epochs before the branch logits start to learn")
+    average: float = _setting(0.0, "decay of the weights' average; 0 for none", within=(0, 1))
+
+    size: int = _setting(320, "the side of the square input", within=(SIZE_STEP, 4096))
+    start_size: int = _setting(0, "a side to grow from; 0 for no growth", within=(0, 4096))
+    scales: tuple[float, ...] = _setting(
+        (1.0,), "an epoch is one pass at each of these multiples of the size", within=(0.1, 4)
+    )
+    crop: float = _setting(14 / 320, "the largest share cut from each edge", within=(0, 0.4))
+    flip: bool = _setting(True, "mirror half of the samples")
+    jitter: float = _setting(0.0, "the largest relative change of colour", within=(0, 1))
+
+    clip_length: int = _setting(8, "video networks: frames in a clip", within=(1, 1024))
+    frame_steps: tuple[int, ...] = _setting(
+        (1, 4, 8), "video networks: how far apart a clip's frames may be", within=(1, math.inf)
+    )
+    image_stage: bool = _setting(True, "video networks: first train without temporal modules")
+
+    held_out: float = _setting(0.03, "the share of the data kept for validation", within=(0, 1))
+    cache: bool = _setting(False, "decode the data once, into a file of reduced copies")
+    options: dict[str, Any] = field(default_factory=dict)  # For the network's constructor.
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            if setting.metadata:
+                _check(setting.name, getattr(self, setting.name), setting.metadata)
+        if self.start_size > self.size:
+            raise ValueError(f"start_size {self.start_size} is larger than size {self.size}")
+
+    def rate_at(self, step: int, steps: int) -> float:
+        """The learning rate. One cycle rises and falls in straight lines."""
+        if self.schedule == "steps":
+            return self.lr * 0.1 ** sum(step >= round(share * steps) for share in self.milestones)
+        rising = self.warmup * steps
+        return self.lr * min((step + 1) / max(rising, 1), (steps - step) / max(steps - rising, 1))
+
+    def size_at(self, step: int, steps: int) -> int:
+        """The input's side before scaling. It spends equally long at each size on its way up."""
+        sizes = [*range(self.start_size or self.size, self.size, SIZE_STEP), self.size]
+        return max(sizes[min(step * len(sizes) // steps, len(sizes) - 1)], SIZE_STEP)
+
+    @property
+    def stored_size(self) -> int:
+        """The side from which an average crop at the largest size needs no enlarging."""
+        return round(self.size * max(self.scales) / (1 - self.crop))
+
+
+def _check(name: str, value: Any, rules: Any) -> None:
+    if value == ():
+        raise ValueError(f"{name} needs at least one value")
+    low, high = rules["within"]
+    for item in value if isinstance(value, tuple) else (value,):
+        if rules["choices"]:
+            if item not in rules["choices"]:
+                raise ValueError(f"{name} must be one of {', '.join(rules['choices'])}, not {item}")
+        elif not (low <= item <= high and math.isfinite(item)):
+            allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise ValueError(f"{name} must be {allowed}, not {item}")
+
+
+SDNET = Recipe(
+    loss=("balanced-bce",),
+    beta2=0.99,
+    weight_decay=1e-4,
+    freeze_logits=5,
+    scales=(1.5, 1.25, 0.75, 1.0),
+)
+STDNET = Recipe(epochs=60, batch_size=8, loss=("bce", "iou", "ssim"), backbone_rate=0.01, size=256)
+DDNET = Recipe(epochs=500, batch_size=16, loss=("mse",), lr=1e-4, milestones=(1.0,), size=224)
+SHORT = Recipe(
+    epochs=40,
+    batch_size=16,
+    loss=("bce", "iou"),
+    optimizer="adamw",
+    lr=3e-3,
+    beta2=0.99,
+    weight_decay=0.05,
+    schedule="one-cycle",
+    clip_norm=2.0,
+    average=0.998,
+    size=224,
+    start_size=96,
+    crop=0.15,
+    jitter=0.2,
+    cache=True,
+    options={"norm": True},
+)
+PRESETS = ("paper", "short")
+
+
+def recipe_for(network: str, preset: str = "paper", **changes: Any) -> Recipe:
+    """A preset's recipe for `network`, with `changes` to its settings."""
+    if preset not in PRESETS:
+        raise ValueError(f"preset must be one of {', '.join(PRESETS)}, not {preset}")
+    if preset == "short":
+        recipe = SHORT if network == "sdnet" else replace(SHORT, options={})
+    elif network == "sdnet-a":
+        recipe = replace(SDNET, size=384)
+    else:
+        recipe = {"stdnet": STDNET, "ddnet": DDNET}.get(network.partition("-")[0], SDNET)
+    changes = {key: tuple(v) if isinstance(v, list) else v for key, v in changes.items()}
+    changes["options"] = recipe.options | changes.get("options", {})
+    changes.setdefault("start_size", min(recipe.start_size, changes.get("size", recipe.size)))
+    return replace(recipe, **changes)

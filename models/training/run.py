@@ -1,0 +1,115 @@
+"""`train`: from folders of data to a weights file, in one stage or two."""
+
+import os
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..extras import require
+from ..factory import copy_matching_weights, create
+from ..networks.network import Network
+from ..runtime import DEFAULT_NETWORK, StrPath, as_paths, choose_device, trained_network
+from .batches import Batches
+from .checkpoints import RunFolder, exclusive_use
+from .datasets import Shot, find_shots, fingerprint, hold_out
+from .learner import Learner
+from .recipes import Recipe, recipe_for
+from .squares import CachedSquares, Squares
+from .stage import Pace, Stage
+from .world import join_world
+
+
+def train(
+    data: StrPath | Iterable[StrPath],
+    output: StrPath,
+    *,
+    model: str | None = None,
+    weights: StrPath | None = None,
+    preset: str = "paper",
+    device: str | None = None,
+    workers: int | None = None,
+    cache_dir: StrPath | None = None,
+    checkpoint_seconds: float = 60,
+    validate_every: int = 1,
+    progress: bool = True,
+    **settings: Any,
+) -> Path:
+    """Trains a network in the folder `output`, or resumes there. Returns its weights file.
+
+    Args:
+        data: One or more data sets' folders.
+        model: The network's name. By default the one in `weights`, or else SDNet.
+        weights: Weights to start from, in place of random ones.
+        preset: "paper" or "short". `settings` change the fields of its `Recipe`.
+        workers: Loading processes. By default none on a CPU, whose cores the kernels use.
+        cache_dir: Where a recipe with `cache` keeps its copies. By default in `output`.
+        checkpoint_seconds: The most work that a kill may lose.
+        validate_every: Epochs between validations, each of which also saves the weights.
+    """
+    require("tensorboard", "train")
+    if validate_every < 1:
+        raise ValueError(f"validate_every must be at least 1, not {validate_every}")
+    name = model or (trained_network(None, weights).name if weights else DEFAULT_NETWORK)
+    if weights:  # The paper skips its first stage when the backbone is trained already.
+        settings.setdefault("image_stage", False)
+    recipe = recipe_for(name, preset, **settings)
+    shots = list(dict.fromkeys(s for root in as_paths(data) for s in find_shots(root.resolve())))
+    training, validation = hold_out(shots, recipe.held_out)
+    torch.manual_seed(recipe.seed)
+    network = _sized(create(name, weights, **recipe.options), recipe)
+
+    identity = {"model": name, "weights": weights and Path(weights).name} | asdict(recipe)
+    identity |= {"data": fingerprint(shots)}
+    del identity["epochs"], identity["cache"]  # A run may be made longer or shorter on the way.
+    folder = RunFolder(Path(output), identity)
+
+    with (
+        join_world(choose_device(device)) as world,
+        exclusive_use(folder.path) if world.leads else nullcontext(),
+    ):
+        saved = world.from_leader(folder.read)
+        if workers is None:
+            workers = 0 if world.device.type == "cpu" else min(os.cpu_count() or 1, 8)
+        pace = Pace(workers, checkpoint_seconds, validate_every, progress)
+        squares = Squares(recipe.stored_size)
+        if recipe.cache:
+            cache = Path(cache_dir or folder.path / "cache")
+            squares = CachedSquares(squares.side, shots, cache, progress and world.leads)
+
+        def stage(network: Network, recipe: Recipe, folder: RunFolder, stills: bool) -> Stage:
+            length = 1 if stills or not network.takes_clips else recipe.clip_length
+            learned = _stills_if_any(training) if stills else training
+            return Stage(
+                Learner(network, recipe, world),
+                Batches(learned, squares, recipe, length, world.rank, world.ranks),
+                Batches(validation, squares, recipe, length, 0, world.ranks),
+                folder,
+                pace,
+            )
+
+        if network.takes_clips and recipe.image_stage and saved is None:
+            spatial = _sized(create(name, temporal=None), recipe)
+            copy_matching_weights(network, spatial)
+            first_folder = replace(folder, path=folder.path / "image-stage")
+            first = stage(spatial, replace(recipe, backbone_rate=1.0), first_folder, stills=True)
+            first.run(world.from_leader(first_folder.read))
+            copy_matching_weights(first.learner.result, network)
+        stage(network, recipe, folder, stills=False).run(saved)
+    return folder.weights
+
+
+def _sized(network: Network, recipe: Recipe) -> Network:
+    """Has the network, and so its weights file, ask for the input that it is trained on."""
+    clip_length = network.preprocessing.clip_length and recipe.clip_length
+    network.preprocessing = replace(
+        network.preprocessing, size=recipe.size, clip_length=clip_length
+    )
+    return network
+
+
+def _stills_if_any(shots: list[Shot]) -> list[Shot]:
+    return [shot for shot in shots if len(shot) == 1] or shots

@@ -1,0 +1,68 @@
+"""Each photo and its mask as one square of bytes, decoded on demand or once into a cache."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from filelock import FileLock
+
+from ..files import atomic_path
+from ..media.images import as_batch, read_image, read_mask, resize, size_text
+from ..progress import progress_bar, run_ahead
+from .checkpoints import remove_unfinished
+from .datasets import Pair, Shot, fingerprint
+
+
+class Squares:
+    """Maps a pair to (side, side, 4) bytes: red, green, blue and the mask."""
+
+    def __init__(self, side: int) -> None:
+        self.side = side
+
+    def __getitem__(self, pair: Pair) -> np.ndarray:
+        image, mask = read_image(pair.image), read_mask(pair.mask)
+        (height, width), (mask_height, mask_width) = image.shape[:2], mask.shape
+        # A mask may be stored at another scale, but not turned or cropped.
+        if abs(height * mask_width - width * mask_height) > 0.05 * height * mask_width:
+            raise ValueError(
+                f"{pair.mask} is {size_text(mask)}, but its photo is {size_text(image)}"
+            )
+        parts = [resize(as_batch(part), self.side, self.side) for part in (image, mask)]
+        return np.dstack([part[0].permute(1, 2, 0).numpy() for part in parts])
+
+
+class CachedSquares(Squares):
+    """The same bytes, from one file in `folder` that is named for what it holds."""
+
+    def __init__(self, side: int, shots: list[Shot], folder: Path, progress: bool) -> None:
+        super().__init__(side)
+        pairs = [pair for shot in shots for pair in shot]
+        self.rows = {pair: row for row, pair in enumerate(pairs)}
+        self.path = folder / f"{side}-{fingerprint(shots, dated=True)}" / "squares.u8"
+        self._mapped: np.ndarray | None = None
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.path.with_suffix(".lock")):
+            if not self.path.exists():
+                remove_unfinished(self.path)
+                self._write(pairs, progress)
+
+    def _write(self, pairs: list[Pair], progress: bool) -> None:
+        threads = torch.get_num_threads()
+        with (
+            atomic_path(self.path) as partial,
+            open(partial, "wb") as file,
+            ThreadPoolExecutor(threads) as pool,
+            progress_bar("caching", len(pairs), "image", progress) as bar,
+        ):
+            for _, square in run_ahead(pool, super().__getitem__, pairs, 4 * threads):
+                file.write(square.result().tobytes())
+                bar.update()
+
+    def __getitem__(self, pair: Pair) -> np.ndarray:
+        if self._mapped is None:
+            self._mapped = np.memmap(self.path, np.uint8, "r").reshape(-1, self.side, self.side, 4)
+        return np.array(self._mapped[self.rows[pair]])
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_mapped": None}  # A loader's worker maps the file for itself.

@@ -1,0 +1,59 @@
+"""This process's place among those that `torchrun` started, if it did."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+Result = TypeVar("Result")
+# The other ranks wait while the first validates or fills the cache.
+PATIENCE = timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    ranks: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """Only the first rank writes to the run's folder and the terminal."""
+        return self.rank == 0
+
+    def synchronised(self, network: nn.Module) -> nn.Module:
+        return nn.parallel.DistributedDataParallel(network) if self.ranks > 1 else network
+
+    def mean(self, value: Tensor) -> float:
+        if self.ranks > 1:
+            value = value.detach() / self.ranks
+            dist.all_reduce(value)
+        return value.item()
+
+    def from_leader(self, work: Callable[[], Result]) -> Result:
+        """What `work` returns on the first rank, so that machines need share no disk."""
+        result: list[Any] = [work() if self.leads else None]
+        if self.ranks > 1:
+            dist.broadcast_object_list(result)
+        return result[0]
+
+
+@contextmanager
+def join_world(device: torch.device) -> Iterator[World]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield World(device)
+        return
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+    try:
+        yield World(device, dist.get_rank(), dist.get_world_size())
+    finally:
+        dist.destroy_process_group()

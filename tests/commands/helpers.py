@@ -1,0 +1,59 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+COMMAND = Path(sys.executable).with_name("pdconv")
+ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
+
+
+def launch(*arguments, program=(COMMAND,)):
+    """Runs the installed command."""
+    command = [str(part) for part in (*program, *arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=ONE_THREAD, timeout=600)
+
+
+def save(path, pixels, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(path, **options)
+    return path
+
+
+def pixels(path):
+    with Image.open(path) as image:
+        return np.array(image)
+
+
+def distance(first, second):
+    assert first.shape == second.shape
+    return np.abs(first.astype(float) - second).mean()
+
+
+def scene(seed=0, height=40, width=56):
+    """A smooth photo with a bright box on it, and the box's mask."""
+    generator = np.random.default_rng(seed)
+    coarse = Image.fromarray(generator.integers(0, 120, (3, 4, 3), np.uint8))
+    photo = np.array(coarse.resize((width, height), Image.Resampling.BICUBIC))
+    top, left = generator.integers(0, [height // 2 + 1, width // 2 + 1])
+    mask = np.zeros((height, width), np.uint8)
+    mask[top : top + height // 3 + 1, left : left + width // 3 + 1] = 255
+    photo[mask > 0] = generator.integers(190, 256, 3)
+    return photo, mask
+
+
+def write_pairs(images, masks, names, first_seed=0):
+    for seed, name in enumerate(names, first_seed):
+        photo, mask = scene(seed)
+        save(images / f"{name}.jpg", photo, quality=95)
+        save(masks / f"{name}.png", mask)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def names_in(folder):
+    return sorted(path.relative_to(folder).as_posix() for path in contents(folder))

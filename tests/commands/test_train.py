@@ -1,0 +1,232 @@
+import json
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from pdconv.models.runtime import frame_logits
+from pdconv.models.training import losses
+from pdconv.models.training.checkpoints import exclusive_use
+from pdconv.models.training.datasets import find_shots
+from pdconv.models.training.learner import Learner
+from pdconv.models.training.squares import Squares
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from pdconv import models
+
+from .helpers import COMMAND, ONE_THREAD, contents, launch, write_pairs
+
+TINY = ("--size", 32, "--batch-size", 4, "--option", "width=0.1", "--device", "cpu")
+
+
+@pytest.fixture
+def stills(tmp_path):
+    write_pairs(tmp_path / "data/images", tmp_path / "data/masks", range(10))
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def one_thread():
+    """As in the launched commands: sums depend on how many threads share them."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def checkpoint(run):
+    return torch.load(run / "checkpoint.pt", weights_only=True)
+
+
+def weights(run):
+    return (run / "weights.safetensors").read_bytes()
+
+
+def test_killed_and_resumed_it_ends_with_the_same_weights(tmp_path, stills, succeeds, one_thread):
+    recipe = ("train", "--data", stills, "--preset", "short", *TINY, "--start-size", 16)
+    recipe += ("--epochs", 12, "--held-out", 0.2, "--validate-every", 3)
+    succeeds(*recipe, "-o", tmp_path / "unbroken")
+
+    run = tmp_path / "broken"
+    command = [str(part) for part in (COMMAND, *recipe, "-o", run, "--checkpoint-seconds", 0)]
+    for step in (3, 11):
+        with subprocess.Popen(command, env=ONE_THREAD, stderr=subprocess.DEVNULL) as process:
+            while not (run / "checkpoint.pt").exists() or checkpoint(run)["step"] < step:
+                assert process.poll() is None
+                time.sleep(0.01)
+            process.kill()
+        assert checkpoint(run)["step"] < 24
+    assert "resuming at step" in succeeds(*recipe, "-o", run, "--workers", 1).err
+    assert weights(run) == weights(tmp_path / "unbroken")
+
+    succeeds(*recipe, "-o", run)  # A finished run stays as it is.
+    assert weights(run) == weights(tmp_path / "unbroken")
+    assert not list(run.glob(".*.pt"))
+    curves = EventAccumulator(str(tmp_path / "unbroken/tensorboard")).Reload()
+    assert [event.step for event in curves.Scalars("validation/mae")] == [6, 12, 18, 24]
+    assert len(curves.Scalars("training/loss")) == 24 and curves.Tags()["images"]
+
+
+def test_two_stages_resume_exactly_in_either(tmp_path, stills, monkeypatch):
+    write_pairs(tmp_path / "clips/images/a", tmp_path / "clips/masks/a", range(5))
+    recipe = {"model": "stdnet", "size": 32, "clip_length": 3, "batch_size": 6, "epochs": 1}
+    recipe |= {"data": [stills, tmp_path / "clips"], "device": "cpu", "checkpoint_seconds": 0}
+    learn, steps, stops = Learner.learn, [], []
+
+    def interruptible(learner, batch, *arguments):
+        steps.append((learner.network.options["temporal"], batch.pixels.shape[1], learner.step))
+        if steps[-1] in stops:
+            stops.remove(steps[-1])
+            raise KeyboardInterrupt
+        return learn(learner, batch, *arguments)
+
+    monkeypatch.setattr(Learner, "learn", interruptible)
+    unbroken = models.train(output=tmp_path / "unbroken", **recipe)
+    assert steps == [(None, 1, 0), (None, 1, 1), ("stdm", 3, 0), ("stdm", 3, 1)]
+    stops += steps[1::2]
+    while stops:
+        with pytest.raises(KeyboardInterrupt):
+            models.train(output=tmp_path / "broken", **recipe)
+    assert models.train(output=tmp_path / "broken", **recipe).read_bytes() == unbroken.read_bytes()
+
+    first = models.load(tmp_path / "unbroken/image-stage/weights.safetensors")
+    second = models.load(unbroken)
+    assert (second.preprocessing.size, second.preprocessing.clip_length) == (32, 3)
+
+    def movement(part):
+        pairs = zip(*(getattr(net, part).parameters() for net in (first, second)), strict=True)
+        return max((before - after).abs().max() for before, after in pairs)
+
+    assert 0 < movement("backbone") < 2e-5 < 5e-4 < movement("head") < 2e-3
+
+
+def test_two_ranks_have_one_ranks_gradients(tmp_path, stills, succeeds):
+    recipe = ("train", "--data", stills, *TINY, "--batch-size", 10, "--scales", 1, "--epochs", 1)
+    recipe += ("--freeze-logits", 0, "--weight-decay", 0)
+    succeeds(*recipe, "-o", tmp_path / "one")
+    torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2)
+    torchrun += ("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0")
+    torchrun += ("--local-addr", "127.0.0.1", "-m", "pdconv")
+    result = launch(*recipe, "-o", tmp_path / "two", program=torchrun)
+    assert result.returncode == 0, result.stderr
+
+    # After one step, Adam's first moment is a tenth of the gradient.
+    one, two = (checkpoint(tmp_path / run)["optimizer"]["state"] for run in ("one", "two"))
+    assert one.keys() == two.keys() and one[0]["step"] == 1 and one[0]["exp_avg"].any()
+    for index, state in one.items():
+        error = (state["exp_avg"] - two[index]["exp_avg"]).norm()
+        assert error <= 1e-3 * state["exp_avg"].norm() + 1e-7
+
+
+def test_a_non_finite_loss_stops_with_the_last_good_checkpoint(
+    tmp_path, stills, fails, monkeypatch
+):
+    factors = iter([1, 1, torch.inf])
+    monkeypatch.setitem(losses.LOSSES, "mse", lambda *pair: losses.mse(*pair) * next(factors))
+    run = ("-o", tmp_path / "run", "--loss", "mse", "--checkpoint-seconds", 0, "-q")
+    assert "step 2 because the loss is inf" in fails("train", "--data", stills, *TINY, *run)
+    state = checkpoint(tmp_path / "run")
+    assert state["step"] == 2
+    assert all(tensor.isfinite().all() for tensor in state["network"].values())
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_follows_full_precision(tmp_path, stills, succeeds, precision):
+    curves = []
+    for name in ("fp32", precision):
+        recipe = ("--preset", "short", "--epochs", 1, "--precision", name)
+        succeeds("train", "--data", stills, *TINY, *recipe, "-o", tmp_path / name)
+        events = EventAccumulator(str(tmp_path / name / "tensorboard")).Reload()
+        curves.append([event.value for event in events.Scalars("training/loss")])
+    assert curves[0] != curves[1] and curves[1] == pytest.approx(curves[0], rel=0.1)
+
+
+def test_branch_logits_stay_frozen_for_their_epochs(tmp_path, stills, succeeds):
+    moved = []
+    for epochs in (1, 2):  # The second run lengthens the first.
+        recipe = ("--epochs", epochs, "--scales", 1, "--freeze-logits", 1)
+        succeeds("train", "--data", stills, *TINY, *recipe, "-o", tmp_path / "run")
+        trained = checkpoint(tmp_path / "run")["network"]
+        torch.manual_seed(0)
+        start = models.create("sdnet", width=0.1).state_dict()
+        moved.append({not start[k].equal(trained[k]) for k in start if k.endswith(".logits")})
+    assert moved == [{False}, {True}]
+
+
+def test_averaged_weights_get_their_own_norm_statistics(tmp_path, stills):
+    plain = {"crop": 0, "jitter": 0, "flip": False, "held_out": 0, "batch_size": 10}
+    recipe = {"preset": "short", "size": 64, "epochs": 6, "options": {"width": 0.1}} | plain
+    network = models.load(models.train(stills, tmp_path / "run", **recipe))
+    last = checkpoint(tmp_path / "run")["network"]
+    assert all(not value.equal(last[key]) for key, value in network.named_parameters())
+
+    squares = [torch.from_numpy(Squares(64)[pair]) for (pair,) in find_shots(stills)]
+    images = torch.stack(squares).permute(0, 3, 1, 2)[:, :3] / 255
+    with torch.no_grad():
+        stored, actual = (
+            frame_logits(network.train(mode), images, network.preprocessing, None)
+            for mode in (False, True)
+        )
+    assert (stored - actual).std() < 0.05 * actual.std()
+
+
+def test_a_run_never_takes_over_other_files(tmp_path, stills, succeeds, fails, tiny_weights):
+    train = ("train", "--data", stills, *TINY, "--epochs", 2, "--scales", 1, "-q", "-o")
+    succeeds(*train, tmp_path / "run")
+    for name in ("kept", "foreign", "damaged", "future"):
+        (tmp_path / name).mkdir()
+    shutil.copy(tiny_weights, tmp_path / "kept")
+    torch.save({"epoch": 3}, tmp_path / "foreign/checkpoint.pt")
+    (tmp_path / "damaged/checkpoint.pt").write_bytes(b"PK")
+    torch.save(checkpoint(tmp_path / "run") | {"version": 9}, tmp_path / "future/checkpoint.pt")
+    before = contents(tmp_path)
+
+    assert "lr was 0.001 and is now 0.5" in fails(*train, tmp_path / "run", "--lr", 0.5)
+    assert "past the epochs" in fails(*train, tmp_path / "run", "--epochs", 1)
+    assert "would replace" in fails(*train, tmp_path / "kept")
+    assert "not written by pdconv" in fails(*train, tmp_path / "foreign")
+    assert "damaged" in fails(*train, tmp_path / "damaged")
+    assert "version 9" in fails(*train, tmp_path / "future")
+    with exclusive_use(tmp_path / "run"):
+        assert "another run is training" in fails(*train, tmp_path / "run")
+    assert all(path.read_bytes() == body for path, body in before.items() if body)
+    write_pairs(stills / "images", stills / "masks", ["new"])
+    assert "data was" in fails(*train, tmp_path / "run")
+
+
+def test_mistakes_get_one_line(tmp_path, stills, fails, monkeypatch):
+    train = ("train", *TINY, "-q", "-o", tmp_path / "run", "--data")
+    assert "No such file" in fails(*train, tmp_path / "gone")
+    assert "found no photos with masks" in fails(*train, stills / "images")
+    assert "no option 'depth'" in fails(*train, stills, "--option", "depth=3")
+    assert "KEY=VALUE" in fails(*train, stills, "--option", "norm")
+    assert "epochs must be at least 1" in fails(*train, stills, "--epochs", 0)
+    (stills / "images/4.jpg").write_bytes(b"")
+    assert "4.jpg: not an image" in fails(*train, stills)
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    assert "pdconv[train]" in fails(*train, stills)
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [
+        ("sdnet", ("--size", 64, "--epochs", 60, "--option", "width=0.5")),
+        ("stdnet", ("--size", 48, "--epochs", 40, "--clip-length", 2, "--batch-size", 2)),
+        ("ddnet", ("--size", 64, "--epochs", 60, "--lr", 5e-4)),
+    ],
+)
+def test_each_network_overfits_real_frames(data, tmp_path, succeeds, name, recipe):
+    for ours, theirs in {"images": "JPEGImages", "masks": "Annotations"}.items():
+        for video in ("blackswan", "dog"):
+            (tmp_path / "data" / ours / video).mkdir(parents=True)
+            for frame in sorted((data / "davis-clips" / theirs / "480p" / video).iterdir())[:2]:
+                shutil.copy(frame, tmp_path / "data" / ours / video)
+    plain = ("--batch-size", 4, "--scales", 1, "--crop", 0, "--no-flip", "--validate-every", 999)
+    run = tmp_path / "run"
+    succeeds("train", "--model", name, "--data", tmp_path / "data", "-o", run, *plain, *recipe)
+    trained = ("--weights", run / "weights.safetensors")
+    succeeds("predict", tmp_path / "data/images", "-o", tmp_path / "maps", *trained)
+    printed = succeeds("evaluate", tmp_path / "maps", tmp_path / "data/masks", "--json")
+    assert json.loads(printed.out)["mae"] < 0.05
