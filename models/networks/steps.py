@@ -69,12 +69,12 @@ class Conv:
         self,
         weights: Sequence[Tensor],
         bias: Tensor | None = None,
-        taps: Taps = POINT,
+        taps: Taps | None = None,  # a 1x1; Dynamo cannot trace POINT as a default
         relu_input: bool = False,
         relu: bool = False,
         norm: nn.BatchNorm2d | None = None,
     ) -> None:
-        self.weights, self.bias, self.taps = weights, bias, taps
+        self.weights, self.bias, self.taps = weights, bias, POINT if taps is None else taps
         self.relu_input, self.relu, self.norm = relu_input, relu, norm
 
     @staticmethod

@@ -141,12 +141,12 @@ def test_folded_networks_can_be_copied_pickled_and_cast(fused):
     torch.testing.assert_close(deepcopy(model).double()(x.double()).float(), model(x))
 
 
-@pytest.mark.parametrize("name", [name for name in DISTINCT if name != "stdnet"])
+@pytest.mark.parametrize("name", DISTINCT)
 def test_compiles_as_one_graph(name):
     torch.compiler.reset()
     model = models.create(name)
     x = tiny_input(model, frames=2)
-    found = torch.compile(model, fullgraph=True, backend="eager")(x)
+    found = torch.compile(model, fullgraph=True, backend="aot_eager")(x)
     torch.testing.assert_close(found, model(x), rtol=1e-3, atol=1e-3)
 
 
