@@ -1,4 +1,4 @@
-"""DDNet (Hussain et al., 2021): salient objects from densely connected deformable convolutions."""
+"""DDNet: salient objects from densely connected deformable convolutions."""
 
 from collections.abc import Sequence
 
