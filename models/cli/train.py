@@ -55,5 +55,5 @@ def network_option(text: str) -> tuple[str, Any]:
 
 
 def run(options: Any = (), **arguments: Any) -> int:
-    print(train(options=dict(options), **arguments))
+    train(options=dict(options), **arguments)
     return 0

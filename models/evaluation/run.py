@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..media import images
-from ..media.layouts import IMAGE_FOLDERS, MASK_FOLDERS, first_match, paired_folders
+from ..media.layouts import IMAGE_FOLDERS, MASK_FOLDERS, matching, paired_folders
 from ..media.listing import images_by_stem, name_some, natural_order
 from ..media.outputs import check_named_output
 from ..progress import progress_bar, run_ahead
@@ -118,7 +118,7 @@ def _by_short_name(files: dict[str, Path], roles: tuple[str, ...]) -> dict[str, 
     named: dict[str, tuple[str, Path]] = {}
     for stem, path in files.items():
         *folders, last = stem.split("/")
-        name = "/".join([*(part for part in folders if not first_match(roles, [part])), last])
+        name = "/".join([*(part for part in folders if not matching(roles, [part])), last])
         if name in named:
             raise ValueError(f"cannot pair by name, as these share one: {named[name][1]}, {path}")
         named[name] = (stem, path)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from .listing import walk
+from .listing import name_some, walk
 
 # Matched against whole folder names, in order of preference.
 IMAGE_FOLDERS = (r"(.*[-_])?images?", "jpegimages", "rgb", "imgs", "frames")
@@ -14,12 +14,15 @@ MASK_FOLDERS = ("gt_object_level", r"(.*[-_])?masks?", "annotations", "gt", "gro
 def paired_folders(root: Path) -> Iterator[tuple[Path, Path]]:
     """Each folder of images under `root` with the folder of masks beside it."""
     for folder, subfolders, _ in walk(root):
-        images, masks = (first_match(names, subfolders) for names in (IMAGE_FOLDERS, MASK_FOLDERS))
+        images, masks = matching(IMAGE_FOLDERS, subfolders), matching(MASK_FOLDERS, subfolders)
         if images and masks:
+            if len(images + masks) > 2:  # Such as train_images beside test_images.
+                raise ValueError(f"{folder} holds several data sets: {name_some(images + masks)}")
             subfolders.clear()
-            yield folder / images, folder / masks
+            yield folder / images[0], folder / masks[0]
 
 
-def first_match(patterns: Iterable[str], names: list[str]) -> str | None:
-    found = (name for pattern in patterns for name in names if re.fullmatch(pattern, name.lower()))
-    return next(found, None)
+def matching(patterns: Iterable[str], names: list[str]) -> list[str]:
+    """The names that fit the first pattern that any of them fits."""
+    fits = ([name for name in names if re.fullmatch(pattern, name.lower())] for pattern in patterns)
+    return next(filter(None, fits), [])

@@ -64,11 +64,11 @@ def _find(inputs: Sequence[Path], output: Path) -> Iterator[_Found]:
             yield _Found(path, Path(path.name), path)
         elif path.is_dir():
             files = find_files(path, IMAGE_SUFFIXES | VIDEO_SUFFIXES)
-            # The output folder may lie inside this one, with an earlier run's results.
-            files = [f for f in files if not (f.resolve().is_relative_to(output) and _is_ours(f))]
+            top = Path(os.path.basename(os.path.abspath(path)) if several_folders else "")
+            if (output / top).is_relative_to(path.resolve()):  # It may hold an earlier run's maps.
+                files = [f for f in files if output not in f.resolve().parents or not _is_ours(f)]
             if not files:
                 raise ValueError(f"{path} holds no images or videos")
-            top = Path(os.path.basename(os.path.abspath(path)) if several_folders else "")
             yield from (_Found(file, top / file.relative_to(path), file.parent) for file in files)
         else:
             raise FileNotFoundError(f"{path}: no such file or folder")

@@ -55,6 +55,8 @@ class Predictor:
             self.preprocessing = replace(
                 self.preprocessing, mean=(0, 0, 0), std=(1, 1, 1), bgr=True
             )
+        if self.preprocessing.clip_length and not self.preprocessing.size:
+            raise ValueError("a video network needs a size")
         if batch_size is None:
             batch_size = 4 if self.device.type == "cpu" else 16
         if batch_size < 1:

@@ -99,6 +99,7 @@ class Stage:
         if world.leads:
             self._review(recipe.size, 4 * NORM_FRAMES, losses)
             self._checkpoint()
+            self._say(f"wrote {self.folder.weights}")
 
     def _seed_torch(self) -> None:
         """Dropout and its kin depend on the step alone, like the batches."""

@@ -67,9 +67,11 @@ def test_davis_trains_on_its_training_split_at_one_resolution(tmp_path, edition,
     assert shot[0].image == tmp_path / "JPEGImages/480p/cat/1.jpg"
 
 
-def test_a_test_set_beside_the_training_set_is_not_swept_in(tmp_path):
+@pytest.mark.parametrize("nested", [True, False])
+def test_a_test_set_beside_the_training_set_is_not_swept_in(tmp_path, nested):
     for name in ("DUTS-TR", "DUTS-TE"):
-        write_pairs(tmp_path / name / f"{name}-Image", tmp_path / name / f"{name}-Mask", "a")
+        folder = tmp_path / name if nested else tmp_path
+        write_pairs(folder / f"{name}-Image", folder / f"{name}-Mask", "a")
     with pytest.raises(ValueError, match="several data sets"):
         find_shots(tmp_path)
 
