@@ -1,7 +1,9 @@
 #include <vector>
 
 #include "casters.h"
+#include "cuda/deform_kernels.h"
 #include "cuda/kernels.h"
+#include "deform_caster.h"
 
 namespace py = pybind11;
 using namespace pdconv::cuda;
@@ -28,6 +30,12 @@ void def(py::module_& module, const char* name, void (*kernel)(const Context&, P
 }  // namespace
 
 PYBIND11_MODULE(_cuda, module) {
+  def(module, "deform_columns", deform_columns);
+  def(module, "deform_filter", deform_filter);
+  def(module, "deform_filter_gradient", deform_filter_gradient);
+  def(module, "deform_differentiate", deform_differentiate);
+  def(module, "deform_keys", deform_keys);
+  def(module, "deform_scatter_in_order", deform_scatter_in_order);
   def(module, "pool_forward", pool_forward);
   def(module, "pool_backward", pool_backward);
 }

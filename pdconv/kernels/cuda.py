@@ -10,10 +10,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from .cuda_deform import DeformOnCuda
 from .interface import Kernels
 
 
-class CudaKernels:
+class CudaKernels(DeformOnCuda):
     name = "CUDA C++ and Triton"
     fuses_pool = False
 

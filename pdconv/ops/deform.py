@@ -103,8 +103,9 @@ def _field(field: Tensor, x: Tensor) -> Tensor:
 def _check(
     x: Tensor, offset: Tensor, mask: Maybe, weight: Tensor, bias: Maybe, geometry: Geometry
 ) -> tuple[int, ...]:
-    for name, tensor in (("input", x), ("offset", offset), ("weight", weight)):
-        check_activation(name, tensor, (4,))
+    for name, tensor in (("input", x), ("offset", offset), ("mask", mask), ("weight", weight)):
+        if tensor is not None:
+            check_activation(name, tensor, (4,))
     if 0 in x.shape[1:] or 0 in weight.shape:
         raise ValueError(
             f"only the batch may be empty, but input has shape {tuple(x.shape)} "

@@ -1,0 +1,154 @@
+// Finds samples and reads their corners. Neighbouring threads take neighbouring packs of channels,
+// so a warp works out a sample's coordinates once, and its loads coalesce.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "cuda/numbers.cuh"
+#include "deform.h"
+
+namespace pdconv::cuda::deform {
+
+constexpr int kThreads = 128, kPack = 4;
+// On a multiprocessor. Left to choose, the assembler spills to fit one block more.
+constexpr int kLeastBlocks = 6;
+
+// A tap of an offset group at one of the chunk's output pixels.
+struct Site {
+  unsigned pixel, image, row, column, group, tap;
+};
+
+template <class T>
+struct Sampler : DeformShape {
+  using R = Real<T>;
+
+  const T* x;
+  View offset, mask;
+  unsigned chunk_pixels, samples;
+  // 2 to this power threads, at most a warp, share a sample's channels.
+  int team_bits = 0;
+
+  Sampler(const DeformShape& shape, const View& x, const View& offset, const View& mask, int lanes)
+      : DeformShape(shape),
+        x(x.at<T>()),
+        offset(offset),
+        mask(mask),
+        chunk_pixels(static_cast<unsigned>(batch * pixels)),
+        samples(static_cast<unsigned>(batch * pixels * offset_groups * taps)) {
+    while ((1 << team_bits) < kWarp && (lanes << team_bits) < offset_group_channels) ++team_bits;
+  }
+
+  Index team_blocks() const { return ceil_div(Index{samples} << team_bits, kThreads); }
+
+  // This thread's team, which may be past the last sample.
+  __device__ __forceinline__ unsigned team() const {
+    return blockIdx.x * (kThreads >> team_bits) + (threadIdx.x >> team_bits);
+  }
+  __device__ __forceinline__ unsigned member() const { return threadIdx.x % (1u << team_bits); }
+
+  // Calls `body(channel)` for this thread's packs of the site's channels.
+  template <int N, class Body>
+  __device__ __forceinline__ void for_own_packs(const Site& site, Body body) const {
+    const unsigned count = offset_group_channels, first = site.group * count;
+#pragma unroll 1
+    for (unsigned c = member() * N; c < count; c += N << team_bits) body(first + c);
+  }
+
+  __device__ __forceinline__ Site site_at(unsigned pixel, unsigned group, unsigned tap) const {
+    const unsigned image_pixels = pixels, row_pixels = out_width, within = pixel % image_pixels;
+    return {pixel, pixel / image_pixels, within / row_pixels, within % row_pixels, group, tap};
+  }
+
+  __device__ __forceinline__ Site site_of(unsigned sample) const {
+    const unsigned groups = offset_groups, window = sample / taps;
+    return site_at(window / groups, window % groups, sample % taps);
+  }
+
+  __device__ __forceinline__ Sample<R> sample_at(const Site& site) const {
+    const R scale = mask ? read(mask, site, 1, 0) : R{1};
+    return locate<R>(site.row, site.column, site.tap / kernel_width, site.tap % kernel_width,
+                     read(offset, site, 2, 0), read(offset, site, 2, 1), scale);
+  }
+
+  // Offsets, masks and their gradients have the input's dtype or the parameters'.
+  __device__ __forceinline__ R read(const View& field, const Site& site, int per_tap, int i) const {
+    return is_real(field) ? *element<R>(field, site, per_tap, i)
+                          : widen(*element<T>(field, site, per_tap, i));
+  }
+
+  __device__ __forceinline__ void write(const View& field, const Site& site, int per_tap, int i,
+                                        R value) const {
+    if (is_real(field)) {
+      *element<R>(field, site, per_tap, i) = value;
+    } else {
+      *element<T>(field, site, per_tap, i) = narrow<T>(value);
+    }
+  }
+
+  __device__ __forceinline__ bool inside(const Sample<R>& sample, int corner) const {
+    return static_cast<unsigned>(sample.y + corner / 2) < static_cast<unsigned>(height) &&
+           static_cast<unsigned>(sample.x + corner % 2) < static_cast<unsigned>(width);
+  }
+
+  // Where a corner's first channel lies in the input, or in its gradient.
+  __device__ __forceinline__ Index place(const Site& site, const Sample<R>& sample,
+                                         int corner) const {
+    const Index first = ((Index{site.image} * height + sample.y) * width + sample.x) * channels;
+    return first + (corner / 2 * width + corner % 2) * channels;
+  }
+
+  // The sample's value. `visit(corner, its pixels)` sees each corner on the way.
+  template <int N, class Visit>
+  __device__ __forceinline__ Pack<R, N> value(const Site& site, const Sample<R>& sample,
+                                              unsigned channel, Visit visit) const {
+    Pack<R, N> sum = {};
+#pragma unroll
+    for (int corner = 0; corner < 4; ++corner) {
+      Pack<R, N> pixel = {};
+      if (inside(sample, corner)) pixel = load<N>(x + place(site, sample, corner) + channel);
+      visit(corner, pixel);
+#pragma unroll
+      for (int i = 0; i < N; ++i) sum[i] += pixel[i] * sample.share(corner);
+    }
+    return sum;
+  }
+
+  template <int N>
+  __device__ __forceinline__ Pack<R, N> value(const Site& site, const Sample<R>& sample,
+                                              unsigned channel) const {
+    return value<N>(site, sample, channel, [](int, const Pack<R, N>&) {});
+  }
+
+  __device__ __forceinline__ Index in_columns(const Site& site, unsigned channel) const {
+    const unsigned count = group_channels, within = channel < count ? channel : channel % count;
+    return (site.pixel * channels + (channel - within)) * taps + Index{site.tap} * count + within;
+  }
+
+ private:
+  static __device__ __forceinline__ bool is_real(const View& field) {
+    return sizeof(T) > 2 || field.dtype == DType::kFloat32;
+  }
+
+  template <class U>
+  __device__ __forceinline__ U* element(const View& field, const Site& site, int per_tap,
+                                        int i) const {
+    const Index channel = (Index{site.group} * taps + site.tap) * per_tap + i;
+    return field.at<U>(site.image, channel, 0, site.row, site.column);
+  }
+};
+
+// Calls `body(sampler, element, lanes)`, with the widest pack that suits the groups, the input and
+// `packable`. The types of `element` and `lanes` carry the template arguments.
+template <class Body>
+void with_sampler(const DeformShape& shape, const View& x, const View& offset, const View& mask,
+                  bool packable, Body&& body) {
+  const bool packed = packable && packs_along(x, kChannel, kPack) &&
+                      shape.offset_group_channels % kPack == 0 &&
+                      (shape.depthwise() || shape.group_channels % kPack == 0);
+  with_element_type(x.dtype, [&](auto element) {
+    const Sampler<decltype(element)> sampler(shape, x, offset, mask, packed ? kPack : 1);
+    if (packed) return body(sampler, element, std::integral_constant<int, kPack>{});
+    body(sampler, element, std::integral_constant<int, 1>{});
+  });
+}
+
+}  // namespace pdconv::cuda::deform
