@@ -1,6 +1,7 @@
 """Turns a trained model's layers into plain convolutions for inference."""
 
 import copy
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -102,7 +103,7 @@ def _has_hooks(module: nn.Module) -> bool:
 def _merge_norms(sequence: nn.Module) -> None:
     layers: Any = sequence._modules
     names = list(layers)
-    for name, following in zip(names, names[1:], strict=False):
+    for name, following in pairwise(names):
         norm = layers[following]
         if type(norm) not in _NORMS or norm.training or norm.running_mean is None:
             continue

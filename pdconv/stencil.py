@@ -3,6 +3,8 @@
 import json
 from array import array
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
 from typing import TypeVar
 
 Tap = tuple[int, int, int]
@@ -43,6 +45,9 @@ class Stencil:
         self.shrink: Tap = (shrink[0], shrink[1], shrink[2])
         self.replicate_time = replicate_time
         self.readers = tuple(readers) or (1,) * len(self.taps)
+        self.branches = max(self.readers).bit_length()
+        if reduce(or_, self.readers) != (1 << self.branches) - 1 or min(self.stride) < 1:
+            raise ValueError("a stencil needs positive strides, and a tap for each branch")
         self.text = json.dumps([self.taps, self.stride, self.shrink, replicate_time, self.readers])
         self.low = tuple(min(axis) for axis in zip(*self.taps, strict=True))
         self.high = tuple(max(axis) for axis in zip(*self.taps, strict=True))

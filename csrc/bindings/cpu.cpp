@@ -10,6 +10,16 @@ void bind(pybind11::module_& module) {
   const auto def = [&](const char* name, auto kernel) {
     module.def(name, kernel, pybind11::call_guard<pybind11::gil_scoped_release>());
   };
+  def("depthwise_forward", depthwise_forward);
+  def("depthwise_backward", depthwise_backward);
+  def("moments_forward", moments_forward);
+  def("moments_backward", moments_backward);
+  def("dense_forward", dense_forward);
+  def("dense_backward", dense_backward);
+  def("block_forward", block_forward);
+  def("block_backward", block_backward);
+  def("pool_forward", pool_forward);
+  def("pool_backward", pool_backward);
   def("deform_forward", deform_forward);
   def("deform_backward", deform_backward);
 }

@@ -47,14 +47,15 @@ PDCONV_INLINE void multiply_patch(const Product<R>& p, Index row, Index column) 
   if (p.relu) {
     for_each_sum([](Vec<R>& value, int, int) PDCONV_INLINE_LAMBDA { value = relu(value); });
   }
-  if (p.addend) {
-    const Index addend_row = p.addend_row;
-    const R* addend = p.addend + row * addend_row + column;
+  const auto combine = [&](const R* other, Index other_row, auto&& with) PDCONV_INLINE_LAMBDA {
+    other += row * other_row + column;
     for_each_sum([&](Vec<R>& value, int r, int v) PDCONV_INLINE_LAMBDA {
-      const R* source = addend + r * addend_row + v * L;
-      value += v == Vectors - 1 ? load(source, last) : load(source);
+      const R* source = other + r * other_row + v * L;
+      value = with(value, v == Vectors - 1 ? load(source, last) : load(source));
     });
-  }
+  };
+  if (p.addend) combine(p.addend, p.addend_row, [](Vec<R> a, Vec<R> b) { return a + b; });
+  if (p.gate) combine(p.gate, p.gate_row, [](Vec<R> a, Vec<R> b) { return relu_gradient(a, b); });
   const Index c_row = p.c_row;
   R* c = p.c + row * c_row + column;
   for_each_sum([&](Vec<R>& value, int r, int v) PDCONV_INLINE_LAMBDA {

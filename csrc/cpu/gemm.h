@@ -25,6 +25,8 @@ struct Product {
   bool relu = false;
   const R* addend = nullptr;  // may be C itself
   Index addend_row = 0;
+  const R* gate = nullptr;  // a ReLU's output: C becomes zero where this is
+  Index gate_row = 0;
   const Term* terms = &kOneTerm;
   Index term_count = 1;
 

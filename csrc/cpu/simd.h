@@ -77,12 +77,23 @@ PDCONV_INLINE V relu_gradient(V grad, V input) {
   return input <= V{} ? V{} : grad;
 }
 
-template <class R>
-PDCONV_INLINE R sum_lanes(Vec<R> v) {
-  R sum = 0;
-  PDCONV_UNROLL
-  for (int i = 0; i < kLanes<R>; ++i) sum += v[i];
-  return sum;
+template <class R, int Lanes = kLanes<R>>
+PDCONV_INLINE R sum_lanes(typename VectorOf<R, Lanes>::type v) {
+  if constexpr (Lanes == 2) {
+    return v[0] + v[1];
+  } else {
+    typename VectorOf<R, Lanes / 2>::type halves[2];
+    std::memcpy(halves, &v, sizeof v);
+    return sum_lanes<R, Lanes / 2>(halves[0] + halves[1]);
+  }
+}
+
+// Stops the compiler from loading `v` again for each use.
+template <class V>
+PDCONV_INLINE void keep_in_register([[maybe_unused]] V& v) {
+#ifdef __AVX2__
+  asm("" : "+v"(v));
+#endif
 }
 
 namespace detail {

@@ -30,7 +30,7 @@ def moments(x: Tensor, weight: Tensor, affine: Maybe, stencil: Stencil) -> tuple
 
 def _check(x: Tensor, weight: Tensor, affine: Maybe, stencil: Stencil) -> tuple[int, ...]:
     checked_output_size(x, stencil)
-    branches, channels = max(stencil.readers).bit_length(), x.shape[1]
+    branches, channels = stencil.branches, x.shape[1]
     check_parameter("weight", weight, (branches, channels, len(stencil.taps)), x)
     check_parameter("affine", affine, (2, channels), x)
     return (2, branches, channels)

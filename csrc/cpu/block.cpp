@@ -1,0 +1,115 @@
+// The block. Its hidden activations live only in cache, a band of rows at a time.
+#include "depthwise.h"
+#include "kernels.h"
+#include "products.h"
+
+namespace pdconv::cpu {
+namespace {
+
+template <class R>
+class Hidden {
+ public:
+  Hidden(const Stencil& stencil, const View& x, const DepthwiseParameters<R>& parameters)
+      : stencil_(stencil), x_(x), parameters_(parameters), reach_(stencil) {}
+
+  void load(const Box& box) {
+    in_ = input_.tile<R>(reach_.around(box));
+    load_tile(x_, in_, parameters_.prologue(stencil_));
+  }
+
+  // The ReLU's output for a band of the loaded box.
+  Tile<R> compute(const Box& band) {
+    const Tile<R> hidden = output_.tile<R>(band);
+    for_each_group<R>(Lanes::kChannels, band.channels, [&](Group<R> group) {
+      group.channels = kLanes<R>;  // both tiles are padded, and whole vectors need no mask
+      const Taps<R> taps(stencil_, -1, 1, in_, group, parameters_.weights);
+      filter_box(stencil_, group, taps, in_, group.pick(parameters_.bias.data()), true, hidden,
+                 band);
+    });
+    return hidden;
+  }
+
+ private:
+  const Stencil& stencil_;
+  const View& x_;
+  const DepthwiseParameters<R>& parameters_;
+  const Reach reach_;
+  Scratch input_, output_;
+  Tile<R> in_;
+};
+
+template <class R>
+Tiling block_tiling(int threads, const Stencil& stencil, const View& x, Index outputs) {
+  const Index channels = x.size[kChannel], bytes = 2 * pitch_for<R>(channels) * sizeof(R);
+  const double cycles = elements(x) * (outputs + stencil.count + 8) / (2 * kLanes<R>);
+  return {x, {channels, bytes, Reach(stencil).halo()}, threads, cycles};
+}
+
+}  // namespace
+
+void block_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
+                   const View& hidden_bias, const View& affine, const View& pointwise,
+                   const View& shortcut, const View& bias, const View& out) {
+  with_real_type(x.dtype, [&](auto real) {
+    using R = decltype(real);
+    const DepthwiseParameters<R> parameters(weight, false, hidden_bias, affine);
+    const Matrices<R> mixer(pointwise, 1, 0), bypass(shortcut, 1, 0), biases(bias, 1, 0);
+    const Index inputs = x.size[kChannel], outputs = out.size[kChannel];
+    const Tiling tiling = block_tiling<R>(threads, stencil, x, outputs);
+    parallel_parts(tiling.parts(), tiling.size(), [&](int, Index begin, Index end) {
+      Hidden<R> hidden(stencil, x, parameters);
+      Window<R> input(x), output(out);
+      for (Index item = begin; item < end; ++item) {
+        const Box box = tiling[item];
+        hidden.load(box);
+        const Tile<R> skip = input.read(box), result = output.open(box.with_channels(outputs));
+        for_each_band(box, band_pixels<R>(inputs), [&](const Box& band) {
+          if (shortcut) project(skip, bypass, {result}, band);
+          project(hidden.compute(band), mixer,
+                  {result, biases.data(), false, shortcut ? result : skip}, band);
+        });
+        output.close();
+      }
+    });
+  });
+}
+
+void block_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
+                    const View& weight, const View& hidden_bias, const View& affine,
+                    const View& pointwise, const View& grad_hidden, const View& grad_pointwise,
+                    const View& grad_bias) {
+  with_real_type(x.dtype, [&](auto real) {
+    using R = decltype(real);
+    const DepthwiseParameters<R> parameters(weight, false, hidden_bias, affine);
+    const Matrices<R> mixer(pointwise, 0, 1);
+    const Index inputs = x.size[kChannel], outputs = grad.size[kChannel];
+    const Tiling tiling = block_tiling<R>(threads, stencil, x, 2 * outputs);
+    const PartialMatrices<R> partials(grad_pointwise ? tiling.parts() : 0, 1, outputs, inputs);
+    Totals totals(tiling.parts(), 1, outputs);
+    parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
+      Hidden<R> hidden(stencil, x, parameters);
+      Window<R> gradient(grad), output(grad_hidden);
+      const Matrices<R>* sums = grad_pointwise ? &partials.start(part) : nullptr;
+      for (Index item = begin; item < end; ++item) {
+        const Box box = tiling[item];
+        hidden.load(box);
+        const Tile<R> g = gradient.read(box.with_channels(outputs)), result = output.open(box);
+        for_each_band(box, band_pixels<R>(inputs), [&](const Box& band) {
+          const Tile<R> h = hidden.compute(band);
+          project(g, mixer, {result, nullptr, false, {}, h}, band);
+          if (sums) {
+            correlate(g, g.at(band), h, h.data, band.rows.size(), band.columns.size(), sums->data(),
+                      sums->pitch());
+          }
+          if (grad_bias)
+            add_channel_sums(Lanes::kChannels, g, band.with_channels(outputs), totals.row(part, 0));
+        });
+        output.close();
+      }
+    });
+    if (grad_pointwise) partials.write(grad_pointwise, 0, 1);
+    if (grad_bias) totals.write(0, outputs, grad_bias.at<R>());
+  });
+}
+
+}  // namespace pdconv::cpu

@@ -1,0 +1,275 @@
+// The dense stencil, as an implicit matrix product over taps.
+#include "depthwise.h"
+#include "kernels.h"
+#include "pool.h"
+#include "products.h"
+
+namespace pdconv::cpu {
+namespace {
+
+bool is_point(const Stencil& stencil) {
+  const Tap tap = stencil.taps[0], shrink = stencil.shrink;
+  return stencil.count == 1 && !(tap.t | tap.y | tap.x | shrink.t | shrink.y | shrink.x);
+}
+
+template <class R>
+Tiling dense_tiling(int threads, const Stencil& stencil, const View& domain, const View& weight,
+                    Index scale) {
+  const Index outputs = weight.size[0], inputs = weight.size[1], channels = domain.size[kChannel];
+  const Index bytes = scale * (pitch_for<R>(inputs) + pitch_for<R>(outputs)) * sizeof(R);
+  const Tap halo = Reach(stencil).halo();
+  const double per_pixel = inputs * stencil.count * ceil_div(outputs, kLanes<R>) / 2.0 + 8;
+  return {
+      domain, {channels, bytes, halo}, threads, scale * elements(domain) / channels * per_pixel};
+}
+
+// How many taps at a time lie side by side, so that a tile with no gaps makes them one term.
+int adjacent_taps(const Stencil& stencil) {
+  const auto follows = [&](int k) {
+    const Tap a = stencil.taps[k - 1], b = stencil.taps[k];
+    return a.t == b.t && a.y == b.y && a.x + 1 == b.x;
+  };
+  int run = 1;
+  while (run < stencil.count && follows(run)) ++run;
+  for (int k = run; k < stencil.count; ++k) {
+    if (k % run && !follows(k)) return 1;
+  }
+  return stencil.count % run ? 1 : run;
+}
+
+// Applies the taps, or with `direction` -1 their adjoint, to the tile `in` of `source`.
+template <class R>
+class Convolver {
+ public:
+  Convolver(const Stencil& stencil, int direction, const View& source, const Matrices<R>& weights)
+      : stencil_(stencil),
+        direction_(direction),
+        source_(source),
+        weights_(weights),
+        adjacent_(direction > 0 ? adjacent_taps(stencil) : 1) {}
+
+  // `copies` are the frames whose results are added into the box's one frame.
+  void run(const Tile<R>& in, const Epilogue<R>& epilogue, const Box& box, Range copies) {
+    if (is_point(stencil_)) return project(in, weights_, epilogue, box);
+    const Index channels = in.box.channels.size(), t = box.frames.begin, x = box.columns.begin;
+    const int run = in.pixel == channels ? adjacent_ : 1;
+    const bool any_frame = stencil_.replicate_time && direction_ > 0;
+    for (Index y = box.rows.begin; y < box.rows.end; ++y) {
+      terms_.clear();
+      for (Index copy = copies.begin; copy < copies.end; ++copy) {
+        for (int k = 0; k < stencil_.count; k += run) {
+          const Tap tap = stencil_.taps[k];
+          const Index frame = copy + direction_ * tap.t, row = y + direction_ * tap.y;
+          if (!Range{0, source_.size[kRow]}.contains(row)) continue;
+          if (!any_frame && !Range{0, source_.size[kTime]}.contains(frame)) continue;
+          terms_.push_back(
+              {in.at(frame, row, x + direction_ * tap.x) - in.data, k * weights_.matrix_size()});
+        }
+      }
+      Product<R> p = epilogue.product(t, y, x, box.columns.size());
+      p.depth = run * channels;
+      p.a = in.data, p.a_row = in.pixel;
+      p.b = weights_.data(), p.b_depth = weights_.pitch();
+      p.terms = terms_.data(), p.term_count = static_cast<Index>(terms_.size());
+      multiply(p);
+    }
+  }
+
+ private:
+  const Stencil& stencil_;
+  const int direction_;
+  const View& source_;
+  const Matrices<R>& weights_;
+  const int adjacent_;
+  std::vector<Term> terms_;
+};
+
+template <class R>
+void forward(int threads, const Stencil& stencil, const View& x, const View& weight,
+             const View& bias, const View& residual, bool relu_input, bool relu, const View& out,
+             const View& winners) {
+  const Matrices<R> weights(weight, 1, 0), biases(bias, 1, 0);
+  const Index inputs = x.size[kChannel], outputs = out.size[kChannel];
+  const Tiling tiling = dense_tiling<R>(threads, stencil, out, weight, winners ? 4 : 1);
+  const Reach reach(stencil);
+  const Index pixel = inputs < kLanes<R> ? inputs : pitch_for<R>(inputs);
+  parallel_parts(tiling.parts(), tiling.size(), [&](int, Index begin, Index end) {
+    Scratch input, unpooled_output;
+    Window<R> plain_input(x), addend(residual), output(out);
+    Convolver<R> convolver(stencil, 1, x, weights);
+    for (Index item = begin; item < end; ++item) {
+      const Box box = tiling[item];
+      const Box needed = reach.around(winners ? unpooled(box) : box).with_channels(inputs);
+      Tile<R> in;
+      if (is_point(stencil) && !relu_input) {
+        in = plain_input.read(needed);
+      } else {
+        in = input.tile<R>(needed, pixel);
+        load_tile(x, in, {stencil.replicate_time, nullptr, nullptr, relu_input});
+      }
+      const Epilogue<R> epilogue{output.open(box), biases.data(), relu, addend.read(box)};
+      for_each_band(box, winners ? 1 : band_pixels<R>(inputs + outputs), [&](const Box& band) {
+        if (!winners) return convolver.run(in, epilogue, band, band.frames);
+        const Tile<R> large = unpooled_output.tile<R>(unpooled(band));
+        convolver.run(in, {large, biases.data()}, large.box, band.frames);
+        pool_tile(large, epilogue.out.part(band), winners);
+      });
+      output.close();
+    }
+  });
+}
+
+// Loads the gradient of the convolution itself: from before the ReLU or the pool.
+template <class R>
+class GradientLoader {
+ public:
+  GradientLoader(const View& grad, const View& relu_out, const View& winners)
+      : grad_(grad), winners_(winners), pooled_(grad), relu_out_(relu_out) {}
+
+  Tile<R> load(const Box& box) {
+    if (winners_) {
+      const Box windows = pooled(box), inside = windows.within(grad_);
+      const Tile<R> tile = scratch_.tile<R>(unpooled(windows));
+      if (inside.pixels() != windows.pixels() || box.channels.size() % kLanes<R>) clear_tile(tile);
+      if (!inside.empty()) unpool_tile(pooled_.read(inside), winners_, tile);
+      return tile;
+    }
+    const Tile<R> tile = scratch_.tile<R>(box);
+    load_tile(grad_, tile);
+    const Box inside = box.within(grad_);
+    if (inside.empty()) return tile;
+    if (const Tile<R> gate = relu_out_.read(inside)) apply_gate(tile, gate);
+    return tile;
+  }
+
+ private:
+  static void apply_gate(const Tile<R> tile, const Tile<R> gate) {
+    const Box& box = gate.box;
+    const Index channels = box.channels.size();
+    for_each_band(box, 1, [&](const Box& row) {
+      R* value = tile.at(row);
+      const R* out = gate.at(row);
+      for (Index x = box.columns.size(); x > 0; --x, value += tile.pixel, out += gate.pixel) {
+        for (Index c = 0; c < channels; c += kLanes<R>) {
+          const int lanes = static_cast<int>(std::min<Index>(kLanes<R>, channels - c));
+          store(value + c, relu_gradient(cpu::load(value + c), cpu::load(out + c, lanes)));
+        }
+      }
+    });
+  }
+
+  const View &grad_, &winners_;
+  Window<R> pooled_, relu_out_;
+  Scratch scratch_;
+};
+
+// Adds what the inputs in `band`, standing in for the frames `copies`, give each tap's gradient.
+template <class R>
+void add_weight_gradient(const Stencil& stencil, const View& outputs, const Tile<R>& x,
+                         const Tile<R>& grad, const Box& band, Range copies,
+                         const Matrices<R>& sums) {
+  for (Index copy = copies.begin; copy < copies.end; ++copy) {
+    for (int k = 0; k < stencil.count; ++k) {
+      const Tap tap = stencil.taps[k];
+      const Box reached = Box{band.n,
+                              {},
+                              {copy - tap.t, copy - tap.t + 1},
+                              {band.rows.begin - tap.y, band.rows.end - tap.y},
+                              {band.columns.begin - tap.x, band.columns.end - tap.x}}
+                              .within(outputs);
+      if (reached.empty()) continue;
+      const R* inputs =
+          x.at(band.frames.begin, reached.rows.begin + tap.y, reached.columns.begin + tap.x);
+      correlate(x, inputs, grad, grad.at(reached), reached.rows.size(), reached.columns.size(),
+                sums.data() + k * sums.matrix_size(), sums.pitch());
+    }
+  }
+}
+
+// One tile of the output's gradient, with its halo, serves all three gradients.
+template <class R>
+void backward(int threads, const Stencil& stencil, const View& grad, const View& x,
+              const View& weight, bool relu_input, const View& relu_out, const View& winners,
+              const View& grad_x, const View& grad_weight, const View& grad_bias) {
+  const Index inputs = x.size[kChannel], outputs = grad.size[kChannel];
+  const Matrices<R> weights(grad_x ? weight : View{}, 0, 1);
+  const View unpooled_outputs = output_shape(stencil, x);
+  const Tiling tiling = dense_tiling<R>(threads, stencil, x, weight, 1);
+  const PartialMatrices<R> partials(grad_weight ? tiling.parts() : 0, stencil.count, inputs,
+                                    outputs);
+  Totals totals(tiling.parts(), 1, outputs);
+  const Reach reach(stencil);
+  parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
+    GradientLoader<R> loader(grad, relu_out, winners);
+    Scratch rectified;
+    Window<R> input(x), output(grad_x);
+    Convolver<R> convolver(stencil, -1, unpooled_outputs, weights);
+    const Matrices<R>* sums = grad_weight ? &partials.start(part) : nullptr;
+    const auto replicas = [&](Range frames) {
+      return with_replicas(frames, x.size[kTime], stencil, reach);
+    };
+    for (Index item = begin; item < end; ++item) {
+      const Box box = tiling[item];
+      Box padded = box.with_channels(outputs);
+      padded.frames = replicas(box.frames);
+      const Tile<R> g = loader.load(reach.reversed().around(padded));
+      Tile<R> in;
+      if (relu_input) {
+        in = rectified.tile<R>(box);
+        load_tile(x, in, {false, nullptr, nullptr, true});
+      } else if (grad_weight) {
+        in = input.read(box);
+      }
+      const Epilogue<R> epilogue{output.open(box), nullptr, false, {}, relu_input ? in : Tile<R>{}};
+      for_each_band(box, band_pixels<R>(inputs + outputs), [&](const Box& band) {
+        const Range copies = replicas(band.frames);
+        if (grad_x) convolver.run(g, epilogue, band, copies);
+        if (sums) add_weight_gradient(stencil, unpooled_outputs, in, g, band, copies, *sums);
+      });
+      output.close();
+      if (grad_bias)
+        add_channel_sums(Lanes::kChannels, g, box.with_channels(outputs), totals.row(part, 0));
+    }
+  });
+  if (grad_weight) partials.write(grad_weight, 1, 0);
+  if (grad_bias) totals.write(0, outputs, grad_bias.at<R>());
+}
+
+// The bias's gradient alone, as that of a 1x1 whose input has the shape of the outputs.
+template <class R>
+void bias_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
+                   const View& weight, const View& relu_out, const View& winners,
+                   const View& grad_bias) {
+  Stencil point;
+  point.count = 1;
+  backward<R>(threads, point, grad, output_shape(stencil, x), weight, false, relu_out, winners, {},
+              {}, grad_bias);
+}
+
+}  // namespace
+
+void dense_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
+                   const View& bias, const View& residual, bool relu_input, bool relu,
+                   const View& out, const View& winners) {
+  with_real_type(x.dtype, [&](auto real) {
+    forward<decltype(real)>(threads, stencil, x, weight, bias, residual, relu_input, relu, out,
+                            winners);
+  });
+}
+
+void dense_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
+                    const View& weight, bool relu_input, const View& relu_out, const View& winners,
+                    const View& grad_x, const View& grad_weight, const View& grad_bias) {
+  with_real_type(x.dtype, [&](auto real) {
+    using R = decltype(real);
+    const bool bias_apart = grad_bias && !tiles_cover_outputs(stencil);
+    if (bias_apart)
+      bias_backward<R>(threads, stencil, grad, x, weight, relu_out, winners, grad_bias);
+    const View& bias_here = bias_apart ? View{} : grad_bias;
+    if (!grad_x && !grad_weight && !bias_here) return;
+    backward<R>(threads, stencil, grad, x, weight, relu_input, relu_out, winners, grad_x,
+                grad_weight, bias_here);
+  });
+}
+
+}  // namespace pdconv::cpu

@@ -1,0 +1,143 @@
+// The depthwise stencil's forward passes: its outputs, or only its branches' statistics.
+#include "depthwise.h"
+
+#include "kernels.h"
+
+namespace pdconv::cpu {
+namespace {
+
+template <class R>
+Tiling output_tiling(int threads, const Stencil& stencil, const View& x, Lanes lanes,
+                     int branches) {
+  const View out = output_shape(stencil, x);
+  const Index buffers = 1 + Index{stencil.stride_y} * stencil.stride_x;
+  const double cycles = elements(out) * (branches * stencil.count + 8) / kLanes<R>;
+  return {out, depthwise_shape<R>(x, lanes, Reach(stencil).halo(), buffers), threads, cycles};
+}
+
+template <class R>
+void forward(int threads, const Stencil& stencil, const View& x, const View& weight,
+             const View& bias, const View& out) {
+  const Lanes lanes = lanes_for<R>(x, stencil);
+  const DepthwiseParameters<R> parameters(weight, false, bias, {});
+  const Reach reach(stencil);
+  const Tiling tiling = output_tiling<R>(threads, stencil, x, lanes, 1);
+  parallel_parts(tiling.parts(), tiling.size(), [&](int, Index begin, Index end) {
+    Scratch scratch;
+    Window<R> output(out, lanes);
+    for (Index item = begin; item < end; ++item) {
+      const Box box = tiling[item];
+      const Tile<R> in =
+          scratch.tile<R>(reach.around(box, stencil.stride_y, stencil.stride_x), lanes);
+      load_tile(x, in, parameters.prologue(stencil));
+      const Tile<R> result = output.open(box);
+      for_each_group<R>(lanes, box.channels, [&](const Group<R>& group) {
+        const Taps<R> taps(stencil, -1, 1, in, group, parameters.weights);
+        filter_box(stencil, group, taps, in, group.pick(parameters.bias.data()), false, result,
+                   box);
+      });
+      output.close();
+    }
+  });
+}
+
+// Each tile's values are centred on their own mean, and tiles merge in fp64 (Chan et al., 1979), so
+// a large mean cannot cancel the variance.
+struct Spread {
+  double count = 0, mean = 0, squares = 0;
+
+  void merge(const Spread& other) {
+    if (other.count == 0) return;
+    const double gap = other.mean - mean, share = other.count / (count + other.count);
+    squares += other.squares + gap * gap * count * share;
+    mean += gap * share;
+    count += other.count;
+  }
+};
+
+template <class R>
+void merge_spread(const Group<R>& group, const Tile<R>& tile, const Box& box, Spread* spreads) {
+  const Sweep sweep = group.sweep(box);
+  const bool planar = group.lanes == Lanes::kColumns;
+  const R count = static_cast<R>(box.pixels());
+  Vec<R> sums = {}, squares = {};
+  for (Index t = box.frames.begin; t < box.frames.end; ++t) {
+    sums += sum(sweep, group.cursor(tile, t, box));
+  }
+  const Vec<R> mean = (planar ? splat(sum_lanes<R>(sums)) : sums) / count;
+  for (Index t = box.frames.begin; t < box.frames.end; ++t) {
+    squares += sum_of_squares(sweep, group.cursor(tile, t, box), mean);
+  }
+  if (planar) squares = splat(sum_lanes<R>(squares));
+  for (int i = 0; i < group.channels; ++i) {
+    spreads[group.channel + i].merge({count, mean[i], squares[i]});
+  }
+}
+
+template <class R>
+void moments(int threads, const Stencil& stencil, const View& x, const View& weight,
+             const View& affine, const View& result) {
+  const Lanes lanes = lanes_for<R>(x, stencil);
+  const DepthwiseParameters<R> parameters(weight, true, {}, affine);
+  const Reach reach(stencil);
+  const int branches = static_cast<int>(weight.size[0]);
+  const Index channels = x.size[kChannel], count = branches * channels;
+  const Tiling tiling = output_tiling<R>(threads, stencil, x, lanes, branches);
+  std::vector<Spread> spreads(tiling.parts() * count);
+  parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
+    Scratch input, output;
+    for (Index item = begin; item < end; ++item) {
+      const Box box = tiling[item];
+      const Tile<R> in =
+          input.tile<R>(reach.around(box, stencil.stride_y, stencil.stride_x), lanes);
+      load_tile(x, in, parameters.prologue(stencil));
+      for_each_group<R>(lanes, box.channels, [&](const Group<R>& group) {
+        const Tile<R> z = output.tile<R>(group.narrowed(box), lanes);
+        for (int b = 0; b < branches; ++b) {
+          const Taps<R> taps(stencil, b, 1, in, group, parameters.weights);
+          filter_box(stencil, group, taps, in, Vec<R>{}, false, z, box);
+          merge_spread(group, z, box, spreads.data() + part * count + b * channels);
+        }
+      });
+    }
+  });
+  for (Index i = 0; i < count; ++i) {
+    for (int part = 1; part < tiling.parts(); ++part) spreads[i].merge(spreads[part * count + i]);
+    result.at<R>()[i] = static_cast<R>(spreads[i].mean);
+    result.at<R>()[count + i] = static_cast<R>(spreads[i].squares / spreads[i].count);
+  }
+}
+
+}  // namespace
+
+void depthwise_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
+                       const View& bias, const View& out) {
+  with_real_type(
+      x.dtype, [&](auto real) { forward<decltype(real)>(threads, stencil, x, weight, bias, out); });
+}
+
+void moments_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
+                     const View& affine, const View& result) {
+  with_real_type(x.dtype, [&](auto real) {
+    moments<decltype(real)>(threads, stencil, x, weight, affine, result);
+  });
+}
+
+void sum_channels(int threads, const View& grad, const View& sums) {
+  with_real_type(grad.dtype, [&](auto real) {
+    using R = decltype(real);
+    const Lanes lanes = lanes_for<R>(grad, {});
+    const Tiling tiling(grad, depthwise_shape<R>(grad, lanes, {}, 1), threads, elements(grad) / 4);
+    Totals totals(tiling.parts(), 1, grad.size[kChannel]);
+    parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
+      Window<R> window(grad, lanes);
+      for (Index item = begin; item < end; ++item) {
+        const Box box = tiling[item];
+        add_channel_sums(lanes, window.read(box), box, totals.row(part, 0));
+      }
+    });
+    totals.write(0, grad.size[kChannel], sums.at<R>());
+  });
+}
+
+}  // namespace pdconv::cpu

@@ -1,0 +1,124 @@
+// What the depthwise stencil, its statistics and the block share.
+#pragma once
+
+#include <vector>
+
+#include "sweep.h"
+
+namespace pdconv::cpu {
+
+// Planar tensors with long rows keep their layout. Others are worth a transposition, or need none.
+template <class R>
+Lanes lanes_for(const View& x, const Stencil& stencil) {
+  const Index channels = x.size[kChannel], columns = x.size[kColumn];
+  const bool planar = x.stride[kColumn] == 1 && (x.stride[kChannel] != 1 || channels == 1);
+  const bool long_rows =
+      columns >= 2 * kLanes<R> || 2 * channels < std::min<Index>(columns, kLanes<R>);
+  return planar && long_rows && stencil.stride_x == 1 ? Lanes::kColumns : Lanes::kChannels;
+}
+
+// For a kernel that keeps `buffers` values in cache for each of a tile's elements.
+template <class R>
+TileShape depthwise_shape(const View& x, Lanes lanes, Tap halo, Index buffers) {
+  constexpr Index L = kLanes<R>, kSize = sizeof(R);
+  // One plane is contiguous however small it is cut, so it may as well fit the first-level cache.
+  if (lanes == Lanes::kColumns) return {1, 8 * buffers * kSize, halo, L, true};
+  const bool planar = x.stride[kChannel] != 1;
+  const Index most = planar ? L : 1024 / kSize, channels = x.size[kChannel];
+  const Index chunk = round_up(ceil_div(channels, ceil_div(channels, most)), L);
+  return {chunk, buffers * pitch_for<R>(chunk) * kSize, halo, 1, planar};
+}
+
+// A depthwise stencil's tensors, with channels along each row.
+template <class R>
+struct DepthwiseParameters {
+  Matrices<R> weights, bias, affine;
+
+  // `weight` is (C, K) or, with `branched`, (B, C, K).
+  DepthwiseParameters(const View& weight, bool branched, const View& bias_view,
+                      const View& affine_view)
+      : weights(weight, 1 + branched, branched), bias(bias_view, 1, 0), affine(affine_view, 0, 1) {}
+
+  Prologue<R> prologue(const Stencil& stencil) const {
+    return {stencil.replicate_time, affine.row(0), affine.row(1)};
+  }
+};
+
+// Calls `body` with each run of the box's rows that has about `pixels` pixels.
+template <class Body>
+PDCONV_INLINE void for_each_band(const Box& box, Index pixels, Body&& body) {
+  const Index step =
+      ceil_div(box.rows.size(), ceil_div(box.rows.size() * box.columns.size(), pixels));
+  Box band = box;
+  for (Index t = box.frames.begin; t < box.frames.end; ++t) {
+    band.frames = {t, t + 1};
+    for (Index y = box.rows.begin; y < box.rows.end; y += step) {
+      band.rows = {y, std::min(y + step, box.rows.end)};
+      body(band);
+    }
+  }
+}
+
+// One group's outputs in `box`, from the tile `in` that surrounds them.
+template <class R>
+void filter_box(const Stencil& stencil, const Group<R>& group, const Taps<R>& taps,
+                const Tile<R>& in, Vec<R> bias, bool relu, const Tile<R>& out, const Box& box) {
+  const Index sy = stencil.stride_y, sx = stencil.stride_x;
+  for (Index t = box.frames.begin; t < box.frames.end; ++t) {
+    const Cursor<R> source =
+        group.cursor(in, t, box.rows.begin * sy, box.columns.begin * sx, sy, sx);
+    filter(group.sweep(box), taps, source, bias, relu, group.cursor(out, t, box));
+  }
+}
+
+// Rows of per-channel sums, a set for each part, added in a fixed order.
+class Totals {
+ public:
+  Totals(int parts, Index rows, Index channels)
+      : parts_(parts),
+        rows_(rows),
+        pitch_(round_up(channels, 16) + 16),
+        values_(parts * rows * pitch_) {}
+
+  double* row(int part, Index r) { return values_.data() + (part * rows_ + r) * pitch_; }
+
+  // Writes the total of row r to target[channel * stride].
+  template <class R>
+  void write(Index r, Index channels, R* target, Index stride = 1) {
+    for (Index c = 0; c < channels; ++c) {
+      double total = 0;
+      for (int part = 0; part < parts_; ++part) total += row(part, r)[c];
+      target[c * stride] = static_cast<R>(total);
+    }
+  }
+
+ private:
+  int parts_;
+  Index rows_, pitch_;
+  std::vector<double> values_;
+};
+
+// Adds each channel's sum over `box` to `totals`.
+template <class R>
+void add_channel_sums(Lanes lanes, const Tile<R>& tile, const Box& box, double* totals) {
+  for_each_group<R>(lanes, box.channels, [&](const Group<R>& group) {
+    Vec<R> sums = {};
+    for (Index t = box.frames.begin; t < box.frames.end; ++t) {
+      sums += sum(group.sweep(box), group.cursor(tile, t, box));
+    }
+    group.add(sums, totals);
+  });
+}
+
+// Whether a backward pass over the input's tiles sees each output's gradient at its own position.
+inline bool tiles_cover_outputs(const Stencil& stencil) {
+  const Reach reach(stencil);
+  const Tap low = reach.low, high = reach.high, shrink = stencil.shrink;
+  return std::max({low.t, low.y, low.x}) <= 0 &&
+         std::min({high.t, high.y, high.x, shrink.t, shrink.y, shrink.x}) >= 0;
+}
+
+// The bias's gradient in a pass of its own, for stencils whose tiles do not cover the outputs.
+void sum_channels(int threads, const View& grad, const View& sums);
+
+}  // namespace pdconv::cpu

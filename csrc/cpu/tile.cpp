@@ -1,0 +1,248 @@
+#include "tile.h"
+
+#include <vector>
+
+namespace pdconv::cpu {
+namespace {
+
+constexpr Index kMostBytesKept = 4 << 20;
+thread_local std::vector<std::pair<Buffer<char>, Index>> spare_buffers;
+
+template <class R>
+void zero(R* target, Index count) {
+  constexpr int L = kLanes<R>;
+  for (; count >= L; count -= L, target += L) store(target, Vec<R>{});
+  if (count > 0) store(target, Vec<R>{}, static_cast<int>(count));
+}
+
+// The rows and columns of one frame, in a tensor and in a tile.
+template <class T, class R>
+struct Patch {
+  T* tensor;
+  Index channel_stride, row_stride, column_stride;
+  R* tile;
+  Index row, pixel;
+  Index channels, rows, columns;
+};
+
+template <bool Load, class T, class R>
+PDCONV_INLINE void move_run(T* tensor, R* tile, Index count) {
+  constexpr int L = kLanes<R>;
+  Index i = 0;
+  for (; i + L <= count; i += L)
+    Load ? store(tile + i, load(tensor + i)) : store(tensor + i, load(tile + i));
+  if (const int rest = static_cast<int>(count - i)) {
+    Load ? store(tile + i, load(tensor + i, rest)) : store(tensor + i, load(tile + i), rest);
+  }
+}
+
+// Planar memory against a tile along channels, a square of lanes at a time.
+template <bool Load, class T, class R>
+void move_transposed(const Patch<T, R>& p) {
+  constexpr int L = kLanes<R>;
+  const bool joined = p.columns == 1 ? p.row_stride == 1 : p.row_stride == p.columns;
+  const Index runs = joined ? 1 : p.rows, length = joined ? p.rows * p.columns : p.columns;
+  const Index channel_stride = p.channel_stride, columns = p.columns, pixel = p.pixel;
+  const Index wrap = p.row - columns * pixel;
+  for (Index c = 0; c < p.channels; c += L) {
+    const int channels = static_cast<int>(std::min<Index>(L, p.channels - c));
+    for (Index run = 0; run < runs; ++run) {
+      T* tensor = p.tensor + c * channel_stride + run * p.row_stride;
+      Index place = c + run * p.row, column = 0;
+      for (Index i = 0; i < length; i += L) {
+        const int count = static_cast<int>(std::min<Index>(L, length - i));
+        Vec<R> square[L];
+        if constexpr (Load) {
+          PDCONV_UNROLL
+          for (int j = 0; j < L; ++j) {
+            square[j] = j < channels ? load(tensor + j * channel_stride + i, count) : Vec<R>{};
+          }
+          transpose<R>(square);
+        }
+        PDCONV_UNROLL
+        for (int j = 0; j < L; ++j) {
+          if (j < count) {
+            Load ? store(p.tile + place, square[j]) : void(square[j] = load(p.tile + place));
+            place += pixel;
+            if (++column == columns) column = 0, place += wrap;
+          } else if (!Load) {
+            square[j] = Vec<R>{};
+          }
+        }
+        if constexpr (!Load) {
+          transpose<R>(square);
+          PDCONV_UNROLL
+          for (int j = 0; j < L; ++j) {
+            if (j < channels) store(tensor + j * channel_stride + i, square[j], count);
+          }
+        }
+      }
+    }
+  }
+}
+
+// A load also writes zeros up to a whole vector after each pixel's or row's values.
+template <bool Load, class T, class R>
+void move(const Patch<T, R> p) {
+  const bool planar = p.column_stride == 1 || (p.columns == 1 && p.row_stride == 1);
+  const bool adjacent_channels = p.channel_stride == 1 || p.channels == 1;
+  if (adjacent_channels && p.pixel == p.channels &&
+      (p.column_stride == p.pixel || p.columns == 1)) {
+    for (Index y = 0; y < p.rows; ++y) {
+      move_run<Load>(p.tensor + y * p.row_stride, p.tile + y * p.row, p.columns * p.pixel);
+    }
+  } else if (adjacent_channels) {
+    for (Index y = 0; y < p.rows; ++y) {
+      T* tensor = p.tensor + y * p.row_stride;
+      R* tile = p.tile + y * p.row;
+      for (Index x = 0; x < p.columns; ++x) {
+        move_run<Load>(tensor + x * p.column_stride, tile + x * p.pixel, p.channels);
+      }
+    }
+  } else if (planar) {
+    move_transposed<Load>(p);
+  } else {
+    // Also the gradient of a sum, which is one value expanded with strides of zero.
+    for (Index y = 0; y < p.rows; ++y) {
+      for (Index x = 0; x < p.columns; ++x) {
+        T* tensor = p.tensor + y * p.row_stride + x * p.column_stride;
+        R* tile = p.tile + y * p.row + x * p.pixel;
+        for (Index c = 0; c < p.channels; c += kLanes<R>) {
+          const int count = static_cast<int>(std::min<Index>(kLanes<R>, p.channels - c));
+          if (Load && p.channel_stride == 0) {
+            store(tile + c, first_lanes<R>(count) ? splat(load_scalar(tensor)) : Vec<R>{});
+            continue;
+          }
+          if (Load) store(tile + c, Vec<R>{});
+          for (Index i = c; i < c + count; ++i) {
+            T* element = tensor + i * p.channel_stride;
+            Load ? void(tile[i] = load_scalar(element)) : store_scalar(element, tile[i]);
+          }
+        }
+      }
+    }
+  }
+}
+
+// Moves the rows and columns of `box` between frame `t` of the tile and frame `source` of the view.
+template <bool Load, class R>
+void move_frame(const View& view, const Tile<R>& tile, const Box& box, Index t, Index source) {
+  with_storage_type<R>(view.dtype, [&](auto element) {
+    using T = decltype(element);
+    const Index y = box.rows.begin, x = box.columns.begin;
+    move<Load>(Patch<T, R>{view.at<T>(box.n, box.channels.begin, source, y, x),
+                           view.stride[kChannel], view.stride[kRow], view.stride[kColumn],
+                           tile.at(t, y, x), tile.row, tile.pixel, box.channels.size(),
+                           box.rows.size(), box.columns.size()});
+  });
+}
+
+template <class R, class Change>
+PDCONV_INLINE void change_frame(const Tile<R>& tile, const Box& box, Index t, Change&& change) {
+  constexpr int L = kLanes<R>;
+  const Index channels = box.channels.size(), columns = box.columns.size(), pixel = tile.pixel;
+  for (Index y = box.rows.begin; y < box.rows.end; ++y) {
+    R* values = tile.at(t, y, box.columns.begin);
+    if (pixel < L) {
+      for (Index i = 0; i < columns * pixel; i += L) {
+        const int count = static_cast<int>(std::min<Index>(L, columns * pixel - i));
+        store(values + i, change(load(values + i), Index{-1}), count);
+      }
+      continue;
+    }
+    for (Index x = 0; x < columns; ++x, values += pixel) {
+      for (Index c = 0; c < channels; c += L) store(values + c, change(load(values + c), c));
+    }
+  }
+}
+
+template <class R>
+void apply_prologue(const Tile<R>& tile, const Box& box, Index t, const Prologue<R>& prologue) {
+  if (prologue.scale) {
+    const R *scale = prologue.scale + box.channels.begin,
+            *shift = prologue.shift + box.channels.begin;
+    change_frame(tile, box, t, [=](Vec<R> v, Index c) {
+      return c < 0 ? v * *scale + *shift : v * load(scale + c) + load(shift + c);
+    });
+  }
+  if (prologue.relu) change_frame(tile, box, t, [](Vec<R> v, Index) { return relu(v); });
+}
+
+}  // namespace
+
+Scratch::Scratch() {
+  if (spare_buffers.empty()) return;
+  std::tie(buffer_, capacity_) = std::move(spare_buffers.back());
+  spare_buffers.pop_back();
+}
+
+Scratch::~Scratch() {
+#ifndef __SANITIZE_ADDRESS__
+  if (capacity_ <= kMostBytesKept) spare_buffers.emplace_back(std::move(buffer_), capacity_);
+#endif
+}
+
+void* Scratch::bytes(Index count) {
+  if (count > capacity_) {
+    buffer_ = Buffer<char>(count);
+    capacity_ = count;
+  }
+  return buffer_.data();
+}
+
+template <class R>
+void load_tile(const View& view, const Tile<R>& tile, const Prologue<R>& prologue) {
+  const Box& box = tile.box;
+  const Box inside = box.within(view);
+  const Index length = view.size[kTime];
+  const Index left = (inside.columns.begin - box.columns.begin) * tile.pixel;
+  const Index right = left + inside.columns.size() * tile.pixel;
+  const bool has_border = inside.pixels() != box.pixels() || tile.pixel == 1;
+  for (Index t = box.frames.begin; t < box.frames.end; ++t) {
+    const Index source = prologue.replicate_time ? std::clamp<Index>(t, 0, length - 1) : t;
+    R* frame = tile.at(t, box.rows.begin, box.columns.begin);
+    if (source < 0 || source >= length || inside.rows.empty() || inside.columns.empty()) {
+      zero(frame, box.rows.size() * tile.row);
+      continue;
+    }
+    for (Index y = box.rows.begin; has_border && y < box.rows.end; ++y, frame += tile.row) {
+      if (inside.rows.contains(y)) {
+        zero(frame, left), zero(frame + right, tile.row - right);
+      } else {
+        zero(frame, tile.row);
+      }
+    }
+    move_frame<true>(view, tile, inside, t, source);
+    apply_prologue(tile, inside, t, prologue);
+  }
+}
+
+template <class R>
+void load_inside(const View& view, const Tile<R>& tile) {
+  const Box inside = tile.box.within(view);
+  if (inside.empty()) return;
+  for (Index t = inside.frames.begin; t < inside.frames.end; ++t) {
+    move_frame<true>(view, tile, inside, t, t);
+  }
+}
+
+template <class R>
+void store_tile(const View& view, const Tile<R>& tile, const Box& box) {
+  for (Index t = box.frames.begin; t < box.frames.end; ++t)
+    move_frame<false>(view, tile, box, t, t);
+}
+
+template <class R>
+void clear_tile(const Tile<R>& tile) {
+  zero(tile.data, tile.frame * tile.box.frames.size());
+}
+
+#define PDCONV_INSTANTIATE(R)                                               \
+  template void load_tile(const View&, const Tile<R>&, const Prologue<R>&); \
+  template void load_inside(const View&, const Tile<R>&);                   \
+  template void store_tile(const View&, const Tile<R>&, const Box&);        \
+  template void clear_tile(const Tile<R>&);
+PDCONV_INSTANTIATE(float)
+PDCONV_INSTANTIATE(double)
+
+}  // namespace pdconv::cpu

@@ -1,0 +1,95 @@
+#include "tiling.h"
+
+#include <unistd.h>
+
+#include <limits>
+
+#include "parallel.h"
+
+namespace pdconv::cpu {
+namespace {
+
+// Half of a core's second-level cache. Weights and the streams in and out need the rest.
+Index tile_budget() {
+  static const Index budget = [] {
+    Index cache = 0;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+    return std::clamp<Index>(cache, 512 << 10, 1 << 20) / 2;
+  }();
+  return budget;
+}
+
+}  // namespace
+
+Reach::Reach(const Stencil& stencil) : low(stencil.taps[0]), high(low) {
+  for (int k = 1; k < stencil.count; ++k) {
+    const Tap tap = stencil.taps[k];
+    low = {std::min(low.t, tap.t), std::min(low.y, tap.y), std::min(low.x, tap.x)};
+    high = {std::max(high.t, tap.t), std::max(high.y, tap.y), std::max(high.x, tap.x)};
+  }
+}
+
+Reach Reach::reversed() const {
+  Reach back = *this;
+  back.low = {-high.t, -high.y, -high.x};
+  back.high = {-low.t, -low.y, -low.x};
+  return back;
+}
+
+Tiling::Tiling(const View& view, const TileShape& shape, int threads, double cycles)
+    : parts_(useful_threads(threads, cycles)),
+      channels_outermost_(shape.channels_outermost),
+      batch_(view.size[kBatch]) {
+  for (int axis = 0; axis < 4; ++axis) {
+    steps_[axis] = lengths_[axis] = view.size[kChannel + axis];
+    counts_[axis] = 1;
+  }
+  steps_[0] = shape.channels;
+  counts_[0] = ceil_div(lengths_[0], steps_[0]);
+  const Index halo[4] = {0, shape.halo.t, shape.halo.y, shape.halo.x};
+  const Index multiple[4] = {1, 1, 1, shape.column_multiple};
+  // Besides its halo, a cut costs short loops. Cutting rows short also breaks up the streams that
+  // the prefetcher follows.
+  const double waste[4] = {0, 0.01, 0.1, 4 + 2048.0 / shape.pixel_bytes};
+  const auto bytes = [&] {
+    return (steps_[1] + halo[1]) * (steps_[2] + halo[2]) * (steps_[3] + halo[3]) *
+           shape.pixel_bytes;
+  };
+  // A wide halo is worth a tile that spills to the next cache.
+  const auto mostly_halo = [&] {
+    return 4 * steps_[1] * steps_[2] * steps_[3] * shape.pixel_bytes < bytes();
+  };
+  const auto too_large = [&] { return bytes() > tile_budget() * (mostly_halo() ? 8 : 1); };
+  const auto unbalanced = [&] { return size() < 12 * parts_ && size() % parts_ != 0; };
+  while (too_large() || unbalanced()) {
+    int best = 0;
+    double least = std::numeric_limits<double>::infinity();
+    for (int axis = 1; axis < 4; ++axis) {
+      const double cost = (halo[axis] + waste[axis]) / steps_[axis];
+      if (steps_[axis] > multiple[axis] && cost < least) best = axis, least = cost;
+    }
+    if (best == 0) break;
+    const Index unit = multiple[best], units = ceil_div(lengths_[best], unit);
+    const Index smaller = ceil_div(units, counts_[best] + 1 + counts_[best] / 8);
+    counts_[best] = ceil_div(units, std::min(smaller, ceil_div(steps_[best], unit) - 1));
+    steps_[best] = ceil_div(units, counts_[best]) * unit;
+  }
+  parts_ = static_cast<int>(std::min<Index>(parts_, size()));
+}
+
+Box Tiling::operator[](Index item) const {
+  Range ranges[4];
+  const auto take = [&](int axis) {
+    Index index = 0;
+    if (counts_[axis] > 1) index = item % counts_[axis], item /= counts_[axis];
+    ranges[axis] = {index * steps_[axis], std::min((index + 1) * steps_[axis], lengths_[axis])};
+  };
+  if (!channels_outermost_) take(0);
+  take(3), take(2), take(1);
+  if (channels_outermost_) take(0);
+  return {item, ranges[0], ranges[1], ranges[2], ranges[3]};
+}
+
+}  // namespace pdconv::cpu

@@ -1,0 +1,112 @@
+// Cuts a batch into boxes that fit the cache.
+#pragma once
+
+#include <algorithm>
+
+#include "stencil.h"
+#include "view.h"
+
+namespace pdconv::cpu {
+
+struct Range {
+  Index begin = 0, end = 0;
+
+  Index size() const { return end - begin; }
+  bool empty() const { return end <= begin; }
+  bool contains(Index i) const { return begin <= i && i < end; }
+  Range within(Index length) const {
+    const Index first = std::clamp<Index>(begin, 0, length);
+    return {first, std::clamp(end, first, length)};
+  }
+};
+
+// Part of one sample. It may reach past the edges.
+struct Box {
+  Index n = 0;
+  Range channels, frames, rows, columns;
+
+  bool empty() const { return frames.empty() || rows.empty() || columns.empty(); }
+  Index pixels() const { return frames.size() * rows.size() * columns.size(); }
+  Box within(const View& view) const {
+    return {n, channels, frames.within(view.size[kTime]), rows.within(view.size[kRow]),
+            columns.within(view.size[kColumn])};
+  }
+  Box with_channels(Index count) const { return {n, {0, count}, frames, rows, columns}; }
+};
+
+// The positions that, times the strides, lie in `box`.
+inline Box divided(Box box, Index stride_y, Index stride_x) {
+  const auto up = [](Index i, Index stride) { return i > 0 ? ceil_div(i, stride) : i / stride; };
+  box.rows = {up(box.rows.begin, stride_y), up(box.rows.end, stride_y)};
+  box.columns = {up(box.columns.begin, stride_x), up(box.columns.end, stride_x)};
+  return box;
+}
+
+// How far a stencil's taps reach each way.
+struct Reach {
+  Tap low, high;
+
+  explicit Reach(const Stencil& stencil);
+
+  // The same for the gradient, which flows against the taps.
+  Reach reversed() const;
+
+  Tap halo() const { return {high.t - low.t, high.y - low.y, high.x - low.x}; }
+
+  // The inputs that the outputs in `box` read.
+  Box around(const Box& box, Index stride_y = 1, Index stride_x = 1) const {
+    return {box.n,
+            box.channels,
+            {box.frames.begin + low.t, box.frames.end + high.t},
+            {box.rows.begin * stride_y + low.y, (box.rows.end - 1) * stride_y + high.y + 1},
+            {box.columns.begin * stride_x + low.x, (box.columns.end - 1) * stride_x + high.x + 1}};
+  }
+};
+
+struct TileShape {
+  Index channels = 1;     // the most in a tile
+  Index pixel_bytes = 1;  // the cache that one pixel takes, over all of a kernel's buffers
+  Tap halo = {};
+  Index column_multiple = 1;
+  bool channels_outermost = false;  // so that tiles follow the order of a planar tensor's memory
+};
+
+class Tiling {
+ public:
+  // Tiles `view` for about `cycles` of work on at most `threads`.
+  Tiling(const View& view, const TileShape& shape, int threads, double cycles);
+
+  int parts() const { return parts_; }
+  Index size() const { return batch_ * counts_[0] * counts_[1] * counts_[2] * counts_[3]; }
+  Box operator[](Index item) const;
+
+ private:
+  int parts_;
+  bool channels_outermost_;
+  Index batch_;
+  Index lengths_[4], steps_[4], counts_[4];  // channels, frames, rows, columns
+};
+
+inline double elements(const View& view) {
+  double count = 1;
+  for (Index size : view.size) count *= size;
+  return count;
+}
+
+// The sizes of the stencil's output for x, with x's channels and no data.
+inline View output_shape(const Stencil& stencil, const View& x) {
+  return {nullptr,
+          x.dtype,
+          {x.size[kBatch], x.size[kChannel], stencil.output_frames(x), stencil.output_rows(x),
+           stencil.output_columns(x)}};
+}
+
+// The frames of the padded clip that are copies of those in `frames`.
+inline Range with_replicas(Range frames, Index length, const Stencil& stencil, const Reach& reach) {
+  if (!stencil.replicate_time) return frames;
+  if (frames.begin == 0) frames.begin = std::min(reach.low.t, 0);
+  if (frames.end == length) frames.end += std::max(reach.high.t - stencil.shrink.t, 0);
+  return frames;
+}
+
+}  // namespace pdconv::cpu
