@@ -212,12 +212,10 @@ def test_mistakes_get_one_line(tmp_path, stills, fails, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "recipe"),
     [
-        ("sdnet", ("--size", 64, "--epochs", 150, "--lr", 3e-3, "--option", "width=0.5")),
-        (
-            "stdnet",
-            ("--size", 48, "--epochs", 40, "--lr", 1e-2, "--clip-length", 2, "--batch-size", 2),
-        ),
-        ("ddnet", ("--size", 64, "--epochs", 100, "--loss", "mse", "bce", "--lr", 3e-4)),
+        ("sdnet", "--size 64 --epochs 150 --lr 3e-3 --option width=0.5"),
+        ("stdnet", "--size 48 --epochs 40 --lr 1e-2 --clip-length 2 --batch-size 2"),
+        # From a random backbone, MSE alone needs many times the steps.
+        ("ddnet", "--size 64 --epochs 100 --lr 3e-4 --loss mse bce iou"),
     ],
 )
 def test_each_network_overfits_real_frames(data, tmp_path, succeeds, name, recipe):
@@ -227,9 +225,9 @@ def test_each_network_overfits_real_frames(data, tmp_path, succeeds, name, recip
             for frame in sorted((data / "davis-clips" / theirs / "480p" / video).iterdir())[:2]:
                 shutil.copy(frame, tmp_path / "data" / ours / video)
     plain = ("--batch-size", 4, "--scales", 1, "--crop", 0, "--no-flip", "--validate-every", 999)
-    plain += ("--schedule", "one-cycle")
+    plain += ("--schedule", "one-cycle", *recipe.split())
     run = tmp_path / "run"
-    succeeds("train", "--model", name, "--data", tmp_path / "data", "-o", run, *plain, *recipe)
+    succeeds("train", "--model", name, "--data", tmp_path / "data", "-o", run, *plain)
     trained = ("--weights", run / "weights.safetensors")
     succeeds("predict", tmp_path / "data/images", "-o", tmp_path / "maps", *trained)
     printed = succeeds("evaluate", tmp_path / "maps", tmp_path / "data/masks", "--json")
