@@ -1,6 +1,9 @@
 // The sampling maths of deformable convolution, for host and device.
 #pragma once
 
+#include <cstring>
+#include <type_traits>
+
 #include "view.h"
 
 namespace pdconv {
@@ -35,16 +38,26 @@ struct Sample {
   }
 };
 
+template <class To, class From>
+PDCONV_HOST_DEVICE To with_bits_of(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
 // Returns the floor of `offset` and leaves the rest. Splitting before the tap's position is added
 // keeps the fraction exact on any image. NaN leaves NaN, and lands far away like an infinity.
 template <class R>
 PDCONV_HOST_DEVICE int take_whole(R& offset) {
-  constexpr R kFar = 1 << 30;
-  const bool near = (offset < 0 ? -offset : offset) < kFar;
-  const R bounded = near ? offset : kFar;
+  // The clamp works on the bits, as GCC vectorises no loop that chooses between floats this way.
+  using Bits = std::conditional_t<sizeof(R) == 4, int32_t, int64_t>;
+  const Bits bits = with_bits_of<Bits>(offset), sign = with_bits_of<Bits>(-R{0});
+  const Bits magnitude = bits & ~sign, far = with_bits_of<Bits>(R{1 << 30});
+  const R bounded = with_bits_of<R>((bits & sign) | (magnitude < far ? magnitude : far));
   const int truncated = static_cast<int>(bounded);
   const int whole = truncated - (bounded < static_cast<R>(truncated));
-  offset = (offset == offset ? bounded : offset) - static_cast<R>(whole);
+  const Bits all_if_nan = -static_cast<Bits>(offset != offset);
+  offset = with_bits_of<R>(with_bits_of<Bits>(bounded - static_cast<R>(whole)) | all_if_nan);
   return whole;
 }
 

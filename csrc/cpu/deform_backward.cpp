@@ -46,7 +46,8 @@ struct Tensors {
   Wanted wanted() const { return {bool(grad_x), grad_offset || grad_mask, bool(grad_weight)}; }
 };
 
-// One thread's state. It keeps the samples of one offset group for all the images of a round.
+// One thread's state. If an offset group has several slabs, it keeps the group's samples and dots
+// for all the images of a round. Otherwise each tile is finished at once.
 template <class R>
 class Worker {
  public:
@@ -58,8 +59,9 @@ class Worker {
         tile_dots_(Index{4} * kTilePixels * shape.taps),
         locator_(shape, tensors.offset, tensors.mask),
         slab_(shape, slabs.width, tensors.wanted()),
-        samples_(round * tiles_ * shape.taps),
-        dots_(round * tiles_ * tile_dots_) {}
+        keeps_(slabs.per_group > 1),
+        samples_((keeps_ ? round * tiles_ : 1) * shape.taps),
+        dots_((keeps_ ? round * tiles_ : 1) * tile_dots_) {}
 
   // Takes `slabs`, counted within the group. With `resume`, adds to `grad_weight`.
   void run(const Range& images, Index group, const Range& slabs, const View& grad_weight,
@@ -69,13 +71,14 @@ class Worker {
                        resume ? grad_weight : View{});
       for (Index image = images.first, item = 0; image < images.end(); ++image) {
         slab_.begin_image(tensors_.x, image);
-        for (Index t = 0; t < tiles_; ++t, ++item) {
+        for (Index t = 0; t < tiles_; ++t, item += keeps_) {
           TapSamples<R>* samples = &samples_[item * shape_.taps];
           if (slab == slabs.first) {
             locator_.locate(image, group, tile(t), slabs_.width, samples);
             std::fill_n(dots(item), tile_dots_, R{});
           }
           slab_.add_tile(tensors_.grad, image, tile(t), samples, dots(item));
+          if (!keeps_ && tensors_.wanted().dots) write_fields(image, group, t, dots(item));
         }
         slab_.end_image(tensors_.grad_x, image);
       }
@@ -93,13 +96,16 @@ class Worker {
         const R* part = team[other]->dots(item);
         for (Index i = 0; i < tile_dots_; ++i) total[i] += part[i];
       }
-      locator_.differentiate(images.first + item / tiles_, group, tile(item % tiles_), total,
-                             tensors_.grad_offset, tensors_.grad_mask);
+      write_fields(images.first + item / tiles_, group, item % tiles_, total);
     }
   }
 
  private:
   R* dots(Index item) const { return &dots_[item * tile_dots_]; }
+
+  void write_fields(Index image, Index group, Index t, const R* dots) {
+    locator_.differentiate(image, group, tile(t), dots, tensors_.grad_offset, tensors_.grad_mask);
+  }
 
   Range tile(Index t) const {
     return {t * kTilePixels, std::min<Index>(kTilePixels, shape_.pixels - t * kTilePixels)};
@@ -111,6 +117,7 @@ class Worker {
   const Index tiles_, tile_dots_;
   Locator<R> locator_;
   SlabBackward<R> slab_;
+  const bool keeps_;
   Buffer<TapSamples<R>> samples_;
   Buffer<R> dots_;
 };
@@ -149,9 +156,9 @@ void backward(int threads, const DeformShape& shape, const Tensors& tensors) {
         }
       });
     };
-    const bool dots = tensors.wanted().dots;
-    work(true, dots && grid.splits == 1);
-    if (dots && grid.splits > 1) work(false, true);
+    const bool kept = tensors.wanted().dots && slabs.per_group > 1;
+    work(true, kept && grid.splits == 1);
+    if (kept && grid.splits > 1) work(false, true);
   }
 
   if (!partials.data()) return;

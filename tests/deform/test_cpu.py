@@ -11,6 +11,7 @@ from .cases import LAYOUTS, Case, arranged, assert_near, ours, plain
 CASES = {
     "one image, split by channels": Case(1, 150, 19, (11, 13)),
     "several rounds, split by images": Case(7, 5, 3, (19, 18)),
+    "several rounds, several slabs": Case(5, 68, 2, (19, 18)),
     "split by offset groups": Case(1, 72, 12, (11, 12), groups=3, offset_groups=4),
     "split by everything": Case(2, 132, 4, (9, 12), offset_groups=2),
     "depthwise": Case(3, 83, 83, (10, 11), groups=83),
