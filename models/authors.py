@@ -52,6 +52,7 @@ _RENAMES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\.conv_dils\.", ".dilated."),
     (r"\.conv2_(\d)\.", lambda m: f".dilated.{int(m[1]) - 1}."),
     # DDNet
+    (r"^(custom_model\.(1|.*\.norm\d?))\.", r"\1.norm."),
     (r"^custom_model\.([01])\.", r"backbone.stem.\1."),
     (r"^custom_model\.4\.", "backbone.stages.0."),
     (r"^custom_model\.([56])\.", lambda m: f"backbone.stages.1.{int(m[1]) - 5}."),

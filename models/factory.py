@@ -115,6 +115,8 @@ def _fitting(state: State, backbone_only: bool) -> list[str]:
     for name in ("stdnet", "stdnet-a") if not backbone_only else ():
         candidates[f"{name} with temporal=None"] = (name, {"temporal": None})
     del candidates["stdnet-eff"]
+    if not any("denselayer" in key for key in state):
+        del candidates["ddnet"]  # importing timm takes seconds
     found = []
     for label, (name, options) in candidates.items():
         with suppress(ModuleNotFoundError):

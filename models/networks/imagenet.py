@@ -14,6 +14,32 @@ from .network import check_input
 from .steps import Affine
 
 
+class NormAct(nn.Module):
+    """timm's batch norm with an activation inside, as two plain modules.
+
+    Tools that replace or synchronise batch norms would skip timm's, or drop its activation.
+    """
+
+    def __init__(self, joined: Any) -> None:
+        super().__init__()
+        self.norm = nn.BatchNorm2d(joined.num_features, joined.eps, joined.momentum)
+        self.norm.load_state_dict(joined.state_dict())
+        self.activation: nn.Module = joined.act
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.activation(self.norm(x))
+
+    @torch.no_grad()
+    def merged_into(self, before: nn.Module | None) -> nn.Module:
+        """What is left of it once `before`, if that is a convolution, has taken the norm over."""
+        scale, shift = [values.to(self.norm.weight.dtype) for values in norm_affine(self.norm)]
+        if not isinstance(before, nn.Conv2d):
+            return nn.Sequential(Affine(scale, shift), self.activation)
+        before.weight = nn.Parameter(before.weight * scale[:, None, None, None])
+        before.bias = nn.Parameter(shift if before.bias is None else shift + scale * before.bias)
+        return self.activation
+
+
 class Features(nn.Module):
     def __init__(self, stem: nn.Module, stages: list[nn.Module]) -> None:
         super().__init__()
@@ -34,6 +60,10 @@ class TimmBackbone(Features):
     def __init__(self, pretrained: bool = False) -> None:
         timm = require("timm", "backbones")
         super().__init__(*self.cut(timm.create_model(self.architecture, pretrained=pretrained)))
+        for parent in list(self.modules()):
+            for name, child in parent.named_children():
+                if isinstance(child, nn.BatchNorm2d):
+                    setattr(parent, name, NormAct(child))
 
     @staticmethod
     def cut(classifier: Any) -> tuple[nn.Module, list[nn.Module]]:
@@ -45,23 +75,12 @@ class TimmBackbone(Features):
         self.load_state_dict(type(self)(pretrained=True).state_dict())
 
     def folded(self, fused: bool) -> nn.Module:
-        # In both architectures, a norm that is declared right after a convolution is applied to its
-        # output. timm's norms include their activation.
+        # In both architectures, a norm declared right after a convolution is applied to its output.
         for parent in list(self.modules()):
             for (_, before), (name, norm) in pairwise([("", None), *parent.named_children()]):
-                if isinstance(norm, nn.BatchNorm2d):
-                    setattr(parent, name, _without_norm(before, norm))
+                if isinstance(norm, NormAct):
+                    setattr(parent, name, norm.merged_into(before))
         return Features(self.stem, list(self.stages))
-
-
-@torch.no_grad()
-def _without_norm(before: nn.Module | None, norm: Any) -> nn.Module:
-    scale, shift = [values.to(norm.weight.dtype) for values in norm_affine(norm)]
-    if not isinstance(before, nn.Conv2d):
-        return nn.Sequential(Affine(scale, shift), norm.act)
-    before.weight = nn.Parameter(before.weight * scale[:, None, None, None])
-    before.bias = nn.Parameter(shift if before.bias is None else shift + scale * before.bias)
-    return norm.act
 
 
 class EfficientNet(TimmBackbone):

@@ -125,8 +125,14 @@ class FusedConv(nn.Module):
         self.bias = None if conv.bias is None else _owned(conv.bias)
         self.options = (conv.taps, conv.relu_input, conv.relu)
 
+    def _conv(self) -> Conv:
+        return Conv(list(self.weights), self.bias, *self.options)
+
     def forward(self, *inputs: Tensor, residual: Tensor | None = None) -> Tensor:
-        return Conv(list(self.weights), self.bias, *self.options)(*inputs, residual=residual)
+        return self._conv()(*inputs, residual=residual)
+
+    def folded(self, fused: bool) -> nn.Module:
+        return self if fused else StockConv(self._conv())
 
 
 class StockConv(nn.Module):

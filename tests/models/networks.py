@@ -1,8 +1,26 @@
 """What the tests of the networks share."""
 
+import pytest
 import torch
 
 from pdconv import models
+
+# The other PiDiNets differ from these two in width alone.
+DISTINCT = [name for name in models.names() if "pidinet" not in name or "tiny" in name]
+ABLATIONS = [
+    ("sdnet", {"width": 0.75, "norm": True}),
+    ("sdnet", {"width": 0.25, "branches": "baseline"}),
+    ("sdnet", {"width": 0.25, "branches": "baseline-rep"}),
+    ("sdnet", {"width": 0.25, "branches": "pidinet"}),
+    ("sdnet-a", {"width": 0.25, "norm": False}),
+    ("stdnet", {"temporal": None}),
+    ("stdnet", {"temporal": "attention"}),
+    ("stdnet", {"temporal_branches": ["angular"]}),
+    ("stdnet", {"time_padding": "zeros"}),
+    ("ddnet", {"dense_link": False}),
+]
+VARIANTS = [(name, {}) for name in DISTINCT] + ABLATIONS
+every_variant = pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
 
 
 def tiny_input(model, batch=2, frames=3, size=(35, 21)):

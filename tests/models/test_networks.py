@@ -1,33 +1,14 @@
-import pickle
 from copy import deepcopy
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import pdconv
 from pdconv import models
 
-from .networks import tiny_input, unsettled
-
-# The other PiDiNets differ from these two in width alone.
-DISTINCT = [name for name in models.names() if "pidinet" not in name or "tiny" in name]
-ABLATIONS = [
-    ("sdnet", {"width": 0.75, "norm": True}),
-    ("sdnet", {"width": 0.25, "branches": "baseline"}),
-    ("sdnet", {"width": 0.25, "branches": "baseline-rep"}),
-    ("sdnet", {"width": 0.25, "branches": "pidinet"}),
-    ("sdnet-a", {"width": 0.25, "norm": False}),
-    ("stdnet", {"temporal": None}),
-    ("stdnet", {"temporal": "attention"}),
-    ("stdnet", {"temporal_branches": ["angular"]}),
-    ("stdnet", {"time_padding": "zeros"}),
-    ("ddnet", {"dense_link": False}),
-]
-VARIANTS = [(name, {}) for name in DISTINCT] + ABLATIONS
-every_variant = pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
+from .networks import DISTINCT, every_variant, tiny_input, unsettled
 
 
 def count(model):
@@ -89,56 +70,6 @@ def test_gradients_match_the_plain_pytorch_path(name):
     found = gradients()
     with pdconv.backend("reference"):
         torch.testing.assert_close(found, gradients())
-
-
-class Operators(TorchDispatchMode):
-    """Records the operators that run."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.seen.add(operator.name())
-        return operator(*args, **kwargs or {})
-
-
-@every_variant
-@torch.no_grad()
-def test_folding_keeps_the_outputs_and_leaves_stock_operators(name, options):
-    model = unsettled(name, **options)
-    x = tiny_input(model)
-    expected = model(x)
-    stock, fused = pdconv.fold(model), pdconv.fold(model, fused=True)
-    with Operators() as operators:
-        torch.testing.assert_close(stock(x), expected, rtol=1e-4, atol=1e-4)
-    torch.testing.assert_close(fused(x), expected, rtol=1e-4, atol=1e-4)
-    assert {op for op in operators.seen if "pdconv" in op and "deform" not in op} == set()
-    for module in (*stock.modules(), *fused.modules()):
-        assert not isinstance(module, nn.BatchNorm2d | nn.BatchNorm3d)
-    assert torch.equal(model(x), expected)
-
-
-@pytest.mark.parametrize("name", ["sdnet-a", "stdnet", "pidinet-tiny"])
-@torch.no_grad()
-def test_changed_weights_take_effect_at_once(name):
-    model, other = unsettled(name), unsettled(name)
-    x = tiny_input(model)
-    model(x)
-    for parameter, new in zip(
-        model.state_dict().values(), other.state_dict().values(), strict=True
-    ):
-        parameter.data.copy_(new)
-    assert torch.equal(model(x), other(x))
-
-
-@pytest.mark.parametrize("fused", [False, True])
-@torch.no_grad()
-def test_folded_networks_can_be_copied_pickled_and_cast(fused):
-    model = pdconv.fold(unsettled("stdnet-a"), fused=fused)
-    x = tiny_input(model)
-    assert torch.equal(pickle.loads(pickle.dumps(model))(x), model(x))
-    torch.testing.assert_close(deepcopy(model).double()(x.double()).float(), model(x))
 
 
 @pytest.mark.parametrize("name", DISTINCT)
@@ -215,6 +146,33 @@ def test_the_backbone_alone_extracts_features(name, shapes):
     backbone = models.create(name).backbone
     assert [tuple(x.shape[1:3]) for x in backbone(torch.randn(2, 3, 32, 32))] == shapes
     assert list(backbone.channels) == [channels for channels, _ in shapes]
+
+
+@pytest.mark.parametrize("name", ["stdnet-eff", "ddnet"])
+@torch.no_grad()
+def test_batch_norms_can_be_synchronised(name):
+    model = unsettled(name)
+    x = tiny_input(model)
+    expected = model(x)
+    converted = nn.SyncBatchNorm.convert_sync_batchnorm(deepcopy(model))
+    for synchronised in (converted, pdconv.synchronize_norms(model)):
+        assert not any(isinstance(module, nn.BatchNorm2d) for module in synchronised.modules())
+        torch.testing.assert_close(synchronised(x), expected)
+        torch.testing.assert_close(pdconv.fold(synchronised)(x), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", ["sdnet-a", "stdnet", "pidinet-tiny", "ddnet"])
+@torch.no_grad()
+def test_16_bit_networks(name, dtype):
+    model = unsettled(name)
+    x = tiny_input(model)
+    expected = model(x)
+    model.to(dtype)
+    for form in (model, pdconv.fold(model), pdconv.fold(model, fused=True)):
+        logits = form(x.to(dtype))
+        assert logits.dtype == dtype
+        assert (logits - expected).abs().max() < 8 * torch.finfo(dtype).eps * expected.abs().max()
 
 
 @pytest.mark.parametrize(("norm", "limit"), [(False, 75), (True, 100)])
