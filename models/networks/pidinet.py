@@ -20,11 +20,13 @@ class SideHead(Composed):
     def __init__(self, channels: Sequence[int]) -> None:
         super().__init__()
         self.sides: Any = nn.ModuleList([nn.Conv2d(inputs, 1, 1) for inputs in channels])
-        self.mix: Any = nn.Conv2d(len(channels), 1, 1)
+        self.mix = nn.Conv2d(len(channels), 1, 1)
+        assert self.mix.bias is not None
         nn.init.constant_(self.mix.weight, 1 / len(channels))
         nn.init.zeros_(self.mix.bias)
 
     def compose(self) -> list[Step]:
+        assert self.mix.bias is not None
         shares = self.mix.weight.flatten()
         weights = [side.weight.flatten(2) * shares[i] for i, side in enumerate(self.sides)]
         bias = (torch.cat([side.bias for side in self.sides]) * shares).sum() + self.mix.bias
