@@ -36,6 +36,10 @@ PYBIND11_MODULE(_cuda, module) {
   def(module, "deform_differentiate", deform_differentiate);
   def(module, "deform_keys", deform_keys);
   def(module, "deform_scatter_in_order", deform_scatter_in_order);
+  def(module, "depthwise_forward", depthwise_forward);
+  def(module, "depthwise_backward", depthwise_backward);
+  def(module, "moments_forward", moments_forward);
+  def(module, "moments_backward", moments_backward);
   def(module, "pool_forward", pool_forward);
   def(module, "pool_backward", pool_backward);
 }

@@ -32,6 +32,17 @@ __device__ __forceinline__ T narrow(Real<T> value) {
   }
 }
 
+// The same for kernels that learn which 16-bit type they have at run time.
+__device__ __forceinline__ float widen_bits(uint16_t bits, DType dtype) {
+  return dtype == DType::kBFloat16 ? __uint_as_float(uint32_t{bits} << 16)
+                                   : __half2float(__ushort_as_half(bits));
+}
+
+__device__ __forceinline__ uint16_t narrow_bits(float value, DType dtype) {
+  return dtype == DType::kBFloat16 ? __bfloat16_as_ushort(__float2bfloat16_rn(value))
+                                   : __half_as_ushort(__float2half_rn(value));
+}
+
 // N neighbours that move in one instruction, or in several of 128 bits.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {

@@ -31,11 +31,10 @@ class EmulatedKernels(CudaKernels):
     multiprocessors = 2
 
     def _launch(self, kernel, *arguments):
-        kernel(self.device, self.multiprocessors, 0, _poisoned_scratch, *arguments)
+        kernel(self.device, self.multiprocessors, 0, self.scratch, *arguments)
 
-
-def _poisoned_scratch(size):
-    return torch.full((size,), 255, dtype=torch.uint8)
+    def scratch(self, size):
+        return torch.full((size,), 255, dtype=torch.uint8)
 
 
 @cache

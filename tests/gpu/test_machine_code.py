@@ -30,3 +30,14 @@ def test_no_kernel_spills(module, architecture):
         pytest.skip(f"TORCH_CUDA_ARCH_LIST leaves out {architecture}")
     assert stacks
     assert {kernel: size for kernel, size in stacks.items() if size != "0"} == {}
+
+
+def test_the_tiled_kernels_move_128_bits_at_a_time(module):
+    # The architectures share their source, so one stands for all.
+    architecture = re.search(r"sm_\d+", cuobjdump("-lelf", module))[0]
+    usage = cuobjdump("-res-usage", "-arch", architecture, module)
+    for name in ("tiled_forward", "tiled_backward"):
+        kernel = re.search(rf"Function (\S+{name}\S+Radial\S+):", usage)[1]
+        code = cuobjdump("-sass", "-arch", architecture, "-fun", kernel, module)
+        assert re.search(r"LDG\.E\S*\.128", code)
+        assert re.search(r"STG\.E\S*\.128", code)

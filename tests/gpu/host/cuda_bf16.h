@@ -15,3 +15,5 @@ inline __nv_bfloat16 __float2bfloat16_rn(float value) {
   const unsigned bits = __float_as_uint(value);
   return {static_cast<uint16_t>((bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
 }
+
+inline uint16_t __bfloat16_as_ushort(__nv_bfloat16 value) { return value.bits; }

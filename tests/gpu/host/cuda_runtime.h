@@ -104,6 +104,10 @@ T __ldg(const T* address) {
 }
 
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
+inline float __fdividef(float a, float b) { return a / b; }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  return (uint64_t{high} << 32 | low) >> (shift & 31);
+}
 inline float __uint_as_float(unsigned bits) { return host::same_bits<float>(bits); }
 inline unsigned __float_as_uint(float value) { return host::same_bits<unsigned>(value); }
 

@@ -1,0 +1,247 @@
+// The depthwise kernels for the common footprints, on tiles in shared memory.
+#include "cuda/tile_plan.cuh"
+#include "cuda/tile_worker.cuh"
+
+namespace pdconv::cuda {
+namespace {
+
+// How many blocks a multiprocessor should hold, given the floats that a thread keeps throughout.
+constexpr int resident_blocks(int kept) {
+  return kept <= 9 ? 4 : kept <= 30 ? 3 : kept <= 90 ? 2 : 1;
+}
+
+template <class Footprint>
+__global__ void __launch_bounds__(kBlockThreads, resident_blocks(Footprint::kSlots))
+    tiled_forward(const __grid_constant__ Plan plan) {
+  TileWorker<Pass::kForward, Footprint::kReach> worker(plan);
+  float weights[Footprint::kSlots];
+  worker.load_weights(0, weights);
+  const float bias = plan.bias ? worker.parameter(plan.bias, 0) : 0;
+  worker.for_each_tile([&] {
+    worker.for_each_strip([&](int row) {
+      float sums[kStrip] = {};
+      Window<Footprint>(worker.x(row), worker.kXPitch, plan.x.column_step).filter(weights, sums);
+#pragma unroll
+      for (int i = 0; i < kStrip; ++i) *worker.y(row + i) = sums[i] + bias;
+    });
+    __syncthreads();
+    store_tile(plan, worker.tile);
+  });
+}
+
+// Leaves the block's sums for one branch, and for the first also the extra ones, in the partials.
+template <class Worker, int N>
+__device__ __forceinline__ void publish(const Worker& worker, int branch,
+                                        const float (&weight_sums)[N],
+                                        const float (&extra_sums)[kExtraSums]) {
+  const Plan& plan = worker.plan;
+  float sums[N + kExtraSums];
+#pragma unroll
+  for (int k = 0; k < N; ++k) sums[k] = weight_sums[k];
+#pragma unroll
+  for (int k = 0; k < kExtraSums; ++k) sums[N + k] = extra_sums[k];
+  if (!worker.total(sums)) return;
+  const int first_extra = plan.branches * plan.taps;
+  float* partials =
+      static_cast<float*>(plan.partials) + worker.entry(worker.part() * (first_extra + kExtraSums));
+#pragma unroll
+  for (int k = 0; k < N; ++k) {
+    if (plan.tap[k] >= 0)
+      partials[Index{branch * plan.taps + plan.tap[k]} * plan.channels] = sums[k];
+  }
+#pragma unroll
+  for (int k = 0; k < kExtraSums; ++k) {
+    if (branch == 0) partials[Index{first_extra + k} * plan.channels] = sums[N + k];
+  }
+}
+
+template <class Footprint>
+__global__ void __launch_bounds__(kBlockThreads, resident_blocks(2 * Footprint::kSlots))
+    tiled_backward(const __grid_constant__ Plan plan) {
+  TileWorker<Pass::kBackward, Footprint::kReach> worker(plan);
+  float weights[Footprint::kSlots], weight_sums[Footprint::kSlots] = {},
+                                    extra_sums[kExtraSums] = {};
+  worker.load_weights(0, weights);
+  worker.for_each_tile([&] {
+    worker.template backpropagate<Footprint>(weights, plan.has_carry, weight_sums, extra_sums);
+    __syncthreads();
+    if (plan.result.data) store_tile(plan, worker.tile);
+    __syncthreads();
+  });
+  publish(worker, 0, weight_sums, extra_sums);
+}
+
+template <class Footprint>
+constexpr int kBranchSlots = Footprint::kBranches * Footprint::Core::kSlots;
+
+template <class Footprint>
+__global__ void __launch_bounds__(kBlockThreads, resident_blocks(kBranchSlots<Footprint>))
+    tiled_moments(const __grid_constant__ Plan plan) {
+  constexpr int kBranches = Footprint::kBranches, kCoreSlots = Footprint::Core::kSlots;
+  TileWorker<Pass::kMoments, Footprint::kReach> worker(plan);
+  float weights[kBranches][kCoreSlots], far_weights[Footprint::kSlots] = {};
+  Spread<float> spreads[kBranches] = {};
+  float count = 0;
+#pragma unroll
+  for (int b = 0; b < kBranches; ++b) worker.load_weights(b, weights[b]);
+  if (plan.far_branch >= 0) worker.load_weights(plan.far_branch, far_weights);
+  worker.for_each_tile([&] {
+    worker.for_each_strip([&](int row) {
+      const float before = count;
+      bool real[kStrip];
+#pragma unroll
+      for (int i = 0; i < kStrip; ++i) count += real[i] = worker.is_output(row + i);
+      if (count == before) return;
+      const float share = __fdividef(1, count);
+      const auto window = worker.template input<Footprint>(row);
+#pragma unroll
+      for (int b = 0; b < kBranches; ++b) {
+        if (b >= plan.branches) break;
+        float z[kStrip] = {}, step = 0;
+        window.template filter<0, kCoreSlots>(weights[b], z);
+        if (b == plan.far_branch) window.template filter<kCoreSlots>(far_weights, z);
+        // Welford's update, for a strip at a time.
+#pragma unroll
+        for (int i = 0; i < kStrip; ++i) step += real[i] ? z[i] - spreads[b].mean : 0;
+        step *= share;
+        spreads[b].mean += step;
+        spreads[b].squares += before * step * step;
+#pragma unroll
+        for (int i = 0; i < kStrip; ++i) {
+          const float deviation = z[i] - spreads[b].mean;
+          if (real[i]) spreads[b].squares += deviation * deviation;
+        }
+      }
+    });
+    __syncthreads();
+  });
+#pragma unroll
+  for (int b = 0; b < kBranches; ++b) spreads[b].count = count;
+  if (!worker.total(spreads)) return;
+  auto* partials = static_cast<Spread<float>*>(plan.partials);
+#pragma unroll
+  for (int b = 0; b < kBranches; ++b) {
+    if (b < plan.branches) partials[worker.entry(worker.part() * plan.branches + b)] = spreads[b];
+  }
+}
+
+// Recomputes one branch's outputs on the tile and its halo, turns them into their gradient in
+// region y, and backpropagates that. `Used` is as much of the footprint as the branch reads.
+template <class Used, class Worker, int N>
+__device__ __forceinline__ void backpropagate_branch(const Worker& worker, int branch,
+                                                     float (&weight_sums)[N],
+                                                     float (&extra_sums)[kExtraSums]) {
+  const Plan& plan = worker.plan;
+  float weights[N];
+  worker.load_weights(branch, weights);
+  const float mean = worker.parameter(plan.moments, branch);
+  const float base = plan.share * worker.parameter(plan.grad_moments, branch);
+  const float gain = 2 * plan.share * worker.parameter(plan.grad_moments, plan.branches + branch);
+  const auto recompute = [&](int row, auto height) {
+    float z[decltype(height)::value] = {};
+    worker.template input<Used, decltype(height)::value>(row).filter(weights, z);
+#pragma unroll
+    for (int i = 0; i < decltype(height)::value; ++i) {
+      *worker.y(row + i) = worker.is_output(row + i) ? gain * (z[i] - mean) + base : 0;
+    }
+  };
+  if (worker.active) {
+    // Pairs of rows finish the halo. They also spare the registers that a wide window lacks.
+    int row = -Used::kReach;
+    const int end = plan.rows + Used::kReach;
+    if constexpr (Used::kReach < 2) {
+#pragma unroll 1
+      for (; row + kStrip <= end; row += kStrip)
+        recompute(row, std::integral_constant<int, kStrip>{});
+    }
+#pragma unroll 1
+    for (; row < end; row += 2) recompute(row, std::integral_constant<int, 2>{});
+  }
+  __syncthreads();
+  worker.template backpropagate<Used>(weights, plan.has_carry || branch > 0, weight_sums,
+                                      extra_sums);
+  __syncthreads();
+}
+
+template <class Footprint>
+__global__ void __launch_bounds__(kBlockThreads,
+                                  resident_blocks(kBranchSlots<Footprint> + Footprint::kSlots))
+    tiled_moments_backward(const __grid_constant__ Plan plan) {
+  constexpr int kBranches = Footprint::kBranches, kSlots = Footprint::kSlots;
+  using Core = typename Footprint::Core;
+  TileWorker<Pass::kMomentsBackward, Footprint::kReach> worker(plan);
+  // Registers take no run-time index, so the sums rotate: the current branch's are always first.
+  // Those past the core have one owner, and stay there.
+  float weight_sums[kBranches][kSlots] = {}, extra_sums[kExtraSums] = {};
+  const auto for_each_branch = [&](auto body) {
+#pragma unroll 1
+    for (int branch = 0; branch < kBranches; ++branch) {
+      if (branch < plan.branches) body(branch);
+#pragma unroll
+      for (int k = 0; k < Core::kSlots; ++k) {
+        const float done = weight_sums[0][k];
+#pragma unroll
+        for (int b = 1; b < kBranches; ++b) weight_sums[b - 1][k] = weight_sums[b][k];
+        weight_sums[kBranches - 1][k] = done;
+      }
+    }
+  };
+  worker.for_each_tile([&] {
+    for_each_branch([&](int branch) {
+      if (Core::kSlots < kSlots && branch == plan.far_branch) {
+        backpropagate_branch<Footprint>(worker, branch, weight_sums[0], extra_sums);
+      } else {
+        backpropagate_branch<Core>(worker, branch, weight_sums[0], extra_sums);
+      }
+    });
+    if (plan.result.data) store_tile(plan, worker.tile);
+    __syncthreads();
+  });
+  for_each_branch([&](int branch) { publish(worker, branch, weight_sums[0], extra_sums); });
+}
+
+template <class Footprint>
+std::optional<Partials> run_with(const Context& context, const Job& job, Planner& planner) {
+  void (*kernel)(Plan) = nullptr;
+  if (job.pass == Pass::kForward) kernel = tiled_forward<Footprint>;
+  if (job.pass == Pass::kBackward) kernel = tiled_backward<Footprint>;
+  if constexpr (Footprint::kBranches > 0) {
+    if (job.branches > Footprint::kBranches) return {};
+    if (job.pass == Pass::kMoments) kernel = tiled_moments<Footprint>;
+    if (job.pass == Pass::kMomentsBackward) kernel = tiled_moments_backward<Footprint>;
+  }
+  if (!kernel || !planner.fits<Footprint>()) return {};
+  // A block that sums ends with a reduction, so it should take several tiles.
+  Plan plan = planner.plan(Footprint::kReach, job.pass == Pass::kForward ? 48 : 6);
+  const Index parts = Index{plan.parts} * (plan.lanes_are_channels ? 1 : plan.lane_groups.value);
+  size_t sum_bytes = 0;
+  if (job.pass == Pass::kMoments) {
+    plan.partials = context.scratch<Spread<float>>(parts * job.branches * job.channels());
+    sum_bytes = kTeamSumBytes<Spread<float>, Footprint::kBranches>;
+  } else if (job.pass != Pass::kForward) {
+    plan.partials =
+        context.scratch<float>(parts * (job.weight_sums() + kExtraSums) * job.channels());
+    sum_bytes = kTeamSumBytes<float, Footprint::kSlots + kExtraSums>;
+  }
+  launch(context, kernel, Index{plan.parts} * plan.groups.value, kBlockThreads,
+         std::max(plan.shared_bytes, sum_bytes), plan);
+  return Partials{plan.partials, parts};
+}
+
+// Runs the first of the footprints that holds the stencil.
+template <class... Footprints>
+std::optional<Partials> run_with_first(const Context& context, const Job& job, Planner& planner) {
+  std::optional<Partials> partials;
+  (void)((partials = run_with<Footprints>(context, job, planner)) || ...);
+  return partials;
+}
+
+}  // namespace
+
+std::optional<Partials> run_tiled(const Context& context, const Job& job) {
+  Planner planner(context, job);
+  if (!planner.suits_tiles()) return {};
+  return run_with_first<Square<0>, Square<1>, Radial, Square<2>, Square<3>>(context, job, planner);
+}
+
+}  // namespace pdconv::cuda
