@@ -63,8 +63,9 @@ def _name(device, sanitized):
     return f"{device}-sanitized" if sanitized else device
 
 
-def build(device, sanitized):
-    """Brings the module for "cuda" or "cpu" up to date, and returns its path."""
+@cache
+def _build(device, sanitized):
+    """Brings a module up to date. Returns its path and ninja's result, to cache failures too."""
     target, script = FOLDER / f"{_name(device, sanitized)}.so", ROOT / FOLDER / "build.ninja"
     script.parent.mkdir(parents=True, exist_ok=True)
     program = shutil.which("ninja") or Path(ninja.BIN_DIR, "ninja")
@@ -74,14 +75,16 @@ def build(device, sanitized):
         fcntl.flock(lock, fcntl.LOCK_EX)  # pytest's workers share the folder
         script.write_text(_script())
         command = [program, "-f", script, "-j", jobs, target]
-        subprocess.run(command, cwd=ROOT, env=environment, check=True)
-    return ROOT / target
+        result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    return ROOT / target, result
 
 
 @cache
 def load(device, entry):
     """Imports the device's module, sanitized if this process is, through the named entry."""
-    spec = importlib.util.spec_from_file_location(entry, build(device, SANITIZED))
+    path, build = _build(device, SANITIZED)
+    assert build.returncode == 0, build.stdout + build.stderr
+    spec = importlib.util.spec_from_file_location(entry, path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
