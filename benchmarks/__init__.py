@@ -1,0 +1,1 @@
+"""pdconv's benchmarks. docs/benchmarks.md has the method and the commands."""

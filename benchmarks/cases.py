@@ -1,0 +1,115 @@
+"""The registry: every case that the benchmark runs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+
+from torch import nn
+
+import pdconv
+from pdconv import models
+
+Shape = tuple[int, ...]
+
+FIRST, LAST = LAYOUTS = ("channels-first", "channels-last")
+ANY = "best-layout"  # pdconv runs channels-last, and the baselines run in both layouts
+RADIAL = ("conv", "central", "angular", "radial")
+
+
+@dataclass(frozen=True)
+class Case:
+    family: str
+    shape: Shape
+    build: Callable[[], nn.Module]
+    mode: str = "step"  # or "forward", or "inference": the forward of the folded module
+    layout: str = ANY
+    precision: str = "fp32"  # or "bf16", under autocast
+    detail: str = ""
+    untuned: bool = False
+    compile_ours: bool = False
+
+    @property
+    def size(self) -> str:
+        return "x".join(map(str, self.shape)) + self.detail
+
+    @property
+    def name(self) -> str:
+        return "/".join((self.family, self.size, self.mode, self.layout, self.precision))
+
+
+def _depthwise(kind: Callable[..., nn.Module], width: int, **options: object) -> nn.Module:
+    return kind(width, width, padding=1, groups=width, bias=False, **options)
+
+
+# By family, the layer for a width.
+IMAGE_LAYERS: dict[str, Callable[[int], nn.Module]] = {
+    "pdc": partial(_depthwise, pdconv.CPDC2d),
+    "dcr": partial(_depthwise, pdconv.DiffConv2d),
+    "dcr-radial": partial(_depthwise, pdconv.DiffConv2d, branches=RADIAL),
+    "block": lambda width: pdconv.DiffBlock2d(width, width),
+    "block-norm": lambda width: pdconv.DiffBlock2d(width, width, norm=True),
+}
+CLIP_LAYERS: dict[str, Callable[[int, str], nn.Module]] = {
+    "stdc-depthwise": lambda width, plane: pdconv.STDC3d(
+        width, width, plane, groups=width, bias=False
+    ),
+    "stdc": lambda width, plane: pdconv.STDC3d(width, width, plane, bias=False),
+    "stdc-norm": lambda width, plane: pdconv.STDC3d(width, width, plane, bias=False, norm=True),
+}
+# Never tune a kernel on these.
+UNTUNED_IMAGES = [(1, 37, 151, 203), (3, 91, 53, 47)]
+UNTUNED_CLIP = (2, 27, 5, 61, 75)
+UNTUNED_DEFORM = (1, 37, 45, 51)
+
+
+def _layers(gpu: bool) -> Iterator[tuple[str, Shape, str, Callable[[], nn.Module]]]:
+    # A GPU gets the papers' batch sizes.
+    images, clips, maps = (24, 8, 16) if gpu else (8, 1, 4)
+    stages = [(images, 60, 160, 160), (images, 120, 80, 80), (images, 240, 40, 40)]
+    for family, make in IMAGE_LAYERS.items():
+        if gpu or family != "pdc":  # On a CPU it is the same kernel call as "dcr".
+            for shape in [*stages, *UNTUNED_IMAGES]:
+                yield family, shape, "", partial(make, shape[1])
+
+    for family, make_clip in CLIP_LAYERS.items():
+        width = 32 if family == "stdc-depthwise" else 48
+        sizes = [(clips, width, 8, 128, 128), (clips, width, 8, 64, 64), UNTUNED_CLIP]
+        for clip, plane in zip(sizes, ("wt", "ht", "wt"), strict=True):
+            yield family, clip, f"-{plane}", partial(make_clip, clip[1], plane)
+
+    for shape, outputs, groups in [
+        ((maps, 256, 28, 28), 128, 1),  # DDNet's three layers
+        ((maps, 128, 28, 28), 128, 1),
+        ((maps, 256, 28, 28), 64, 1),
+        ((2, 256, 38, 50), 256, 1),  # ResNet-50's stage of stride 16, on 600x800 photos
+        (UNTUNED_DEFORM, 53, 1),
+        ((maps, 128, 28, 28), 128, 128),
+    ]:
+        build = partial(pdconv.DeformConv2d, shape[1], outputs, 3, 1, 1, 1, groups, bias=False)
+        yield "deform" if groups == 1 else "deform-depthwise", shape, f"-to-{outputs}", build
+
+
+def _networks(gpu: bool) -> Iterator[tuple[str, Shape, str, Callable[[], nn.Module]]]:
+    images, clips, maps = (24, 8, 16) if gpu else (4, 1, 4)
+    photos, create = (images, 3, 320, 320), models.create
+    yield "sdnet", photos, "step", partial(create, "sdnet")
+    yield "sdnet-norm", photos, "step", partial(create, "sdnet", norm=True)
+    yield "sdnet-a", photos, "step", partial(create, "sdnet-a")
+    yield "stdnet", (clips, 3, 8, 256, 256), "step", partial(create, "stdnet")
+    yield "ddnet", (maps, 3, 224, 224), "step", partial(create, "ddnet")
+    yield "sdnet", (1, 3, 320, 320), "inference", partial(create, "sdnet")
+    yield "stdnet", (1, 3, 8, 256, 256), "inference", partial(create, "stdnet")
+
+
+def registry(device_type: str) -> list[Case]:
+    gpu = device_type == "cuda"
+    cases = []
+    for precision in ("fp32", "bf16") if gpu else ("fp32",):
+        for family, shape, detail, build in _layers(gpu):
+            untuned = shape in (*UNTUNED_IMAGES, UNTUNED_CLIP, UNTUNED_DEFORM)
+            for mode, layout in product(("step", "forward"), LAYOUTS):
+                cases.append(Case(family, shape, build, mode, layout, precision, detail, untuned))
+        for family, shape, mode, build in _networks(gpu):
+            cases.append(Case(family, shape, build, mode, ANY, precision))
+    return cases

@@ -1,0 +1,73 @@
+"""The results as one picture."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import geometric_mean
+
+from pdconv.models.extras import require
+from pdconv.models.files import atomic_path
+
+from .cases import ANY
+from .report import Row
+from .results import Result
+from .sides import BRANCHES, STOCK
+from .targets import TITLES
+
+SERIES = {
+    STOCK: ("over the fastest stock form", "#1f5fbf", -0.2),
+    BRANCHES: ("over one convolution per branch", "#b4c4dc", 0.2),
+}
+
+
+def draw(rows: Sequence[Row], machine: dict[str, str], path: Path) -> bool:
+    """Bars of geometric means, for steps and for inference. Returns whether there were any."""
+    panels: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
+    for case, result in rows:
+        if case.mode == "forward" or result.clock == "graph":
+            continue
+        label = TITLES[case.family] + (", bf16" if case.precision == "bf16" else "")
+        if case.layout != ANY:
+            panels["Layers: forward and backward"][label].append(result)
+        else:
+            mode = "training step" if case.mode == "step" else case.mode
+            panels["Networks"][f"{label}, {mode}"].append(result)
+    if not panels:
+        return False
+
+    height = 1.7 + 0.38 * max(map(len, panels.values()))
+    figure = require("matplotlib.figure", "bench").Figure((11, height), layout="constrained")
+    for index, (title, groups) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(1, len(panels), index)
+        labels, longest = [], 1.0
+        for row, (label, results) in enumerate(groups.items()):
+            # Deformable convolution has no branches, and its one baseline is torchvision.
+            deformable = "torchvision" in results[0].best(STOCK).backend
+            labels.append(f"{label}\n(over torchvision)" if deformable else label)
+            for role in [STOCK] if deformable else SERIES:
+                _, colour, shift = SERIES[role]
+                mean = geometric_mean([result.speedup(role) for result in results])
+                bar = axes.barh(row + shift * (not deformable), mean - 1, 0.38, 1, color=colour)
+                text = {"fontsize": 9, "va": "center", "weight": "bold" if role == STOCK else None}
+                axes.text(max(mean, 1), bar[0].get_center()[1], f" {mean:.1f}x", **text)
+                longest = max(longest, mean)
+        axes.set_xscale("log")
+        ticks = [tick for tick in (1, 2, 5, 10, 20, 50, 100) if tick <= 1.4 * longest]
+        axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
+        axes.set_xlim(right=1.4 * longest)
+        axes.minorticks_off()
+        axes.set_yticks(range(len(labels)), labels, fontsize=9.5)
+        axes.set_ylim(len(labels) - 0.4, -0.6)
+        axes.tick_params(left=False)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.spines[["top", "right", "left"]].set_visible(False)
+        axes.set_title(title, loc="left", fontsize=11)
+
+    patch = require("matplotlib.patches", "bench").Patch
+    handles = [patch(color=colour, label=label) for label, colour, _ in SERIES.values()]
+    figure.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False)
+    hardware = machine.get("GPU") or f"{machine['Processor']}, {machine['Threads']} threads"
+    figure.suptitle(f"pdconv's speed-up over stock PyTorch ({hardware})", weight="bold")
+    with atomic_path(path) as temporary:
+        figure.savefig(temporary, dpi=130)
+    return True

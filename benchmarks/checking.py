@@ -1,0 +1,44 @@
+"""Refuses to time a side whose result is wrong."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+# Relative errors in the L2 norm. Gradients get more, as a rounding can flip a ReLU or a max-pool.
+EXACT, ROUNDED = (2e-4, 2e-2), (3e-2, 0.15)
+# In a deep network 16 bits lose more, so the branches' own error widens the limit, up to a point.
+MARGIN, CEILING = 4, 0.75
+# Some gradients are zero but for rounding. They are judged against this share of the largest.
+NEGLIGIBLE = 1e-2
+
+
+class WrongResult(Exception):
+    pass
+
+
+def errors(found: Sequence[Tensor], truth: Sequence[Tensor]) -> Tensor:
+    """Of the output, and then of each gradient."""
+    if [x.shape for x in found] != [x.shape for x in truth]:
+        return torch.full((len(truth),), torch.inf)
+    gaps = torch.stack([(x.float() - y).norm() for x, y in zip(found, truth, strict=True)])
+    scales = torch.stack([y.norm() for y in truth])
+    if len(truth) > 1:
+        scales[1:].clamp_(min=NEGLIGIBLE * scales[1:].max())
+    return (gaps / scales.clamp(min=1e-30)).cpu()
+
+
+def limits(branch_errors: Tensor, exact: bool) -> Tensor:
+    output, gradient = EXACT if exact else ROUNDED
+    allowed = torch.tensor([output] + [gradient] * (len(branch_errors) - 1))
+    return allowed if exact else allowed.maximum(MARGIN * branch_errors).clamp(max=CEILING)
+
+
+def check(name: str, found: Tensor, allowed: Tensor) -> None:
+    for index, (error, limit) in enumerate(zip(found.tolist(), allowed.tolist(), strict=True)):
+        if not error <= limit:
+            part = f"gradient {index}" if index else "output"
+            raise WrongResult(
+                f"{name}'s {part} is off the fp32 branches' by {error:.2g}, and {limit:.2g} is "
+                "allowed, so nothing was timed"
+            )

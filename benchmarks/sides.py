@@ -1,0 +1,151 @@
+"""The competitors of a case, and the inputs that they share."""
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import pdconv
+from pdconv.layers.base import DifferenceConv
+
+from . import peers
+from .cases import ANY, FIRST, LAST, LAYOUTS, Case
+from .literal import to_stock
+from .stock import Undeformed
+
+OURS, BRANCHES, STOCK, PLAIN = "pdconv", "branches", "best stock", "plain convolution"
+OFFSET_PIXELS = 2.0  # the deviation of deformable offsets: zeros would flatter every gather
+
+
+class Batch(NamedTuple):
+    inputs: Sequence[Tensor]
+    gradient: Tensor | None = None  # the output's, for a step
+
+    def copy(self, layout: str) -> "Batch":
+        inputs = [_in_layout(x, layout).requires_grad_(x.requires_grad) for x in self.inputs]
+        return Batch(inputs, None if self.gradient is None else _in_layout(self.gradient, layout))
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    role: str
+    layout: str
+    function: Callable[..., Tensor]
+    parameters: Sequence[Tensor] = ()
+    in_torch: bool = True
+
+    def __call__(self, batch: Batch) -> list[Tensor]:
+        """The output and, for a step, the gradients of the inputs and then the parameters."""
+        y = self.function(*batch.inputs)
+        if batch.gradient is None:
+            return [y]
+        inputs = batch.inputs[:1] if self.role == PLAIN else batch.inputs
+        sources = [*(x for x in inputs if x.requires_grad), *self.parameters]
+        # As in training, the backward is outside autocast.
+        with torch.autocast(y.device.type, enabled=False):
+            return [y.detach(), *torch.autograd.grad(y, sources, batch.gradient)]
+
+
+def _in_layout(x: Tensor, layout: str) -> Tensor:
+    last = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+    return x.detach().clone(memory_format=last if layout == LAST else torch.contiguous_format)
+
+
+def build_module(case: Case, device: torch.device) -> nn.Module:
+    module = case.build()
+    for layer in module.modules():
+        if isinstance(layer, pdconv.ModulatedDeformConv2d):
+            weight = layer.predictor.weight
+            nn.init.normal_(weight, std=OFFSET_PIXELS * weight[0].numel() ** -0.5)
+    return module.to(device).train(case.mode != "inference")
+
+
+def make_inputs(case: Case, module: nn.Module, device: torch.device) -> list[Tensor]:
+    """A network gets a photo. A layer gets an activation, with a gradient, in the precision."""
+    inputs = [torch.randn(case.shape, device=device)]
+    if case.layout == ANY:
+        return inputs
+    if isinstance(module, pdconv.DeformConv2d):
+        batch, _, *size = Undeformed(module, False)(inputs[0]).shape
+        taps = module.weight[0, 0].numel()
+        inputs.append(OFFSET_PIXELS * torch.randn(batch, 2 * taps, *size, device=device))
+        inputs.append(torch.rand(batch, taps, *size, device=device))
+    dtype = torch.bfloat16 if case.precision == "bf16" else torch.float32
+    return [x.to(dtype).requires_grad_(case.mode == "step") for x in inputs]
+
+
+def _stock_side(name: str, role: str, layout: str, module: nn.Module, form: Any) -> Side:
+    copy = deepcopy(module)
+    parameters = list(copy.parameters())
+    stock = form(copy)
+    for layer in stock.modules():
+        # The weights that a stock convolution takes as they are go into its layout.
+        if layout == LAST and isinstance(layer, nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d):
+            layer.weight.data = _in_layout(layer.weight, layout)
+    return Side(name, role, layout, stock, parameters)
+
+
+def _compiled(side: Side, name: str, role: str, freezing: bool = False) -> Side:
+    # With fullgraph, a failure to compile is an error and not a quiet return to eager.
+    function = torch.compile(side.function, fullgraph=True, dynamic=False)
+    if freezing:
+        from torch._inductor import config
+
+        function = _frozen_on_first_call(function, config.patch(freezing=True))
+    return replace(side, name=name, role=role, function=function)
+
+
+def _frozen_on_first_call(function: Callable[..., Tensor], freezing: Any) -> Callable[..., Tensor]:
+    pending = [freezing(function)]
+    return lambda *inputs: (pending.pop() if pending else function)(*inputs)
+
+
+def make_sides(
+    case: Case, module: nn.Module, x: Tensor, compiling: str, use_peers: bool
+) -> tuple[list[Side], dict[str, str]]:
+    """Ours, then the branches, then the rest; and, by name, why any baseline is left out."""
+    layouts = LAYOUTS if case.layout == ANY else (case.layout,)
+    inference = case.mode == "inference"
+    ours = pdconv.fold(module, fused=True) if inference else module
+    sides = [Side(OURS, OURS, layouts[-1], ours, list(ours.parameters()))]
+    if case.compile_ours:
+        sides = [_compiled(sides[0], OURS, OURS)]
+
+    def add(name: str, role: str, form: Any, source: nn.Module = module) -> None:
+        for layout in layouts:
+            label = f"{name}, {layout}" if len(layouts) > 1 else name
+            sides.append(_stock_side(label, role, layout, source, form))
+
+    if isinstance(module, pdconv.DeformConv2d | pdconv.ModulatedDeformConv2d):
+        add("torchvision", BRANCHES, lambda copy: to_stock(copy, False))
+        if isinstance(module, pdconv.DeformConv2d):
+            add(PLAIN, PLAIN, lambda copy: Undeformed(copy, False))
+        return sides, {}
+
+    add(BRANCHES, BRANCHES, lambda copy: to_stock(copy, False))
+    layers = [layer for layer in module.modules() if isinstance(layer, DifferenceConv)]
+    folds = inference or not any(layer.tensors().norms for layer in layers)
+    if inference:
+        sides.append(_stock_side("eager", STOCK, LAST, module, pdconv.fold))
+    elif folds:
+        add("eager", STOCK, lambda copy: to_stock(copy, True))
+
+    absent = {}
+    if compiling == "all" or (folds and layers):
+        if compiling == "none":
+            absent["Inductor"] = "compiling was turned off"
+        else:
+            sides.append(_compiled(sides[-1], "Inductor", STOCK, freezing=inference))
+    if inference and use_peers and x.device.type == "cpu":
+        graph = cache(lambda: peers.export(pdconv.fold(module), x))
+        for name, (package, load) in peers.PEERS.items():
+            if reason := peers.refusal(package):
+                absent[name] = reason
+            else:
+                sides.append(Side(name, STOCK, FIRST, load(graph()), in_torch=False))
+    return sides, absent

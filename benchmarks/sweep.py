@@ -1,0 +1,135 @@
+"""Times every public layer against best stock on seeded random shapes, and prints the worst."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+from random import Random
+from typing import Any
+
+import torch
+from torch import nn
+
+import pdconv
+
+from .cases import LAYOUTS, RADIAL, Case
+from .options import make_parser
+from .results import LEAST_SPEEDUP, SLACK_MS, Result
+from .runner import Settings
+from .suite import attempt
+from .timing import Effort
+
+IMAGES = ("CPDC2d", "APDC2d", "RPDC2d", "DiffConv2d")
+CLIPS = ("CSTDC3d", "ASTDC3d", "STDC3d")
+DEFORMABLE = ("DeformConv2d", "ModulatedDeformConv2d")
+LAYERS = (*IMAGES, *CLIPS, "DiffBlock2d", "Fused", *DEFORMABLE)
+# These keep a case near a second. torchvision's operator is that much slower than a convolution.
+MAX_ELEMENTS, MAX_PRODUCTS, DEFORMABLE_COST = 2_000_000, 600_000_000, 16
+EFFORT = Effort(rounds=5, seconds=0.3, turn=0.01)
+
+
+def _spread(random: Random, least: int, most: int) -> int:
+    """Evenly over the orders of magnitude."""
+    return int(least * ((most + 1) / least) ** random.random())
+
+
+def _draw_arguments(random: Random, layer: str) -> dict[str, Any]:
+    inputs, outputs, groups = _spread(random, 1, 1024), _spread(random, 1, 1024), 1
+    grouping = random.choice(["dense", "depthwise", "depthwise", "grouped"])
+    if grouping == "depthwise":
+        outputs = groups = inputs
+    elif grouping == "grouped":
+        groups = random.choice([2, 4, 8])
+        inputs, outputs = (max(count // groups, 1) * groups for count in (inputs, outputs))
+    arguments: dict[str, Any] = {"in_channels": inputs, "out_channels": outputs}
+    if layer == "DiffBlock2d":
+        arguments["downsample"] = random.random() < 0.25
+    else:
+        arguments["groups"] = groups
+    if layer in (*IMAGES, *DEFORMABLE):
+        dilation = random.choice([1, 1, 1, 2, 3, 5])
+        arguments |= {"kernel_size": 3, "stride": random.choice([1, 1, 2])}
+        arguments |= {"padding": dilation, "dilation": dilation}
+    if layer in CLIPS:
+        arguments["plane"] = random.choice(["wt", "ht"])
+    if layer in ("DiffConv2d", "DiffBlock2d", "STDC3d"):
+        arguments["norm"] = random.random() < 0.3
+    if layer in ("DiffConv2d", "DiffBlock2d") and random.random() < 0.3:
+        arguments["branches"] = RADIAL
+    if layer == "Fused":
+        arguments |= {"relu": random.random() < 0.7, "pool": random.random() < 0.4}
+        arguments["residual"] = inputs == outputs and random.random() < 0.5
+    return arguments
+
+
+def _fused(relu: bool, residual: bool, pool: bool, **arguments: Any) -> nn.Module:
+    layer = pdconv.DiffConv2d(padding=1, **arguments)
+    return pdconv.Fused(layer, relu=relu, residual=residual, pool=pool)
+
+
+def draw(seed: int, index: int, compiling: bool = False) -> tuple[Case, bool]:
+    """A case, which depends on no other, and whether it runs on one thread."""
+    random, layer = Random(f"{seed}/{index}"), LAYERS[index % len(LAYERS)]
+    cost = DEFORMABLE_COST if layer in DEFORMABLE else 1
+    while True:
+        arguments = _draw_arguments(random, layer)
+        inputs, outputs = arguments["in_channels"], arguments["out_channels"]
+        frames = [_spread(random, 1, 16)] if layer in CLIPS else []
+        batch, sides = _spread(random, 1, 64), [_spread(random, 7, 1024) for _ in range(2)]
+        pixels = batch * prod(frames + sides)
+        taps = 1 if layer == "DiffBlock2d" else 25 if layer == "RPDC2d" else 9
+        products = pixels * inputs * outputs // arguments.get("groups", 1) * taps
+        if pixels * max(inputs, outputs) * cost <= MAX_ELEMENTS and products <= MAX_PRODUCTS:
+            break
+    make: Callable[..., nn.Module] = _fused if layer == "Fused" else getattr(pdconv, layer)
+    mode, layout = random.choice(["forward", "step"]), random.choice(LAYOUTS)
+    precision, one_thread = random.choice(["fp32", "bf16"]), random.random() < 0.5
+    compile_ours = compiling and random.random() < 0.5
+    notes = [f"{name}={value}" for name, value in arguments.items() if value is not False]
+    notes += ["one thread"] * one_thread + ["pdconv compiled"] * compile_ours
+    shape, build = (batch, inputs, *frames, *sides), partial(make, **arguments)
+    details = (mode, layout, precision, f" ({', '.join(notes[1:])})")
+    return Case(f"#{index} {layer}", shape, build, *details, True, compile_ours), one_thread
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = make_parser("benchmarks.sweep", __doc__)
+    add = parser.add_argument
+    add("--seed", type=int, default=0)
+    add("--count", type=int, default=110, help="how many cases (default: 110)")
+    add("--only", type=int, nargs="+", metavar="N", help="run just the cases with these numbers")
+    add("--worst", type=int, default=10, help="how many to list at the end (default: 10)")
+    add("--compile", action="store_true", help="compile stock, and pdconv in half of the cases")
+    options = parser.parse_args(arguments)
+    if options.count < 1:
+        parser.error(f"--count must be positive, not {options.count}")
+    compiling = "all" if options.compile else "none"
+    settings = Settings(options.device, compiling, probing=False, effort=EFFORT)
+    measured: list[Result] = []
+    failures, threads = [], torch.get_num_threads()
+    for index in options.only or range(options.count):
+        case, one_thread = draw(options.seed, index, options.compile)
+        torch.set_num_threads(1 if one_thread else threads)
+        outcome = attempt(case, settings)
+        torch.set_num_threads(threads)
+        if isinstance(outcome, str):
+            failures.append(f"FAILED  {case.name}: {outcome}")
+        else:
+            measured += outcome
+
+    # The slack ranks a tiny case that is a few microseconds behind as level.
+    measured.sort(key=lambda result: (not result.too_slow, _with_slack(result)))
+    print(f"\nThe worst of seed {options.seed}:", *measured[: options.worst], *failures, sep="\n")
+    slow = sum(result.too_slow for result in measured)
+    print(
+        f"{slow} of {len(measured)} are under {LEAST_SPEEDUP}x best stock by more than "
+        f"{1e3 * SLACK_MS:g} us, and {len(failures)} failed."
+    )
+    return int(bool(failures))
+
+
+def _with_slack(result: Result) -> float:
+    return result.speedup() + SLACK_MS / result.ours.ms
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
