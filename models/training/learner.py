@@ -22,6 +22,7 @@ class Learner:
         self.step = 0
         # What the run delivers: the average of the weights, or the weights themselves.
         self.result = copy.deepcopy(network).requires_grad_(False) if recipe.average else network
+        # After the copy, whose norms the first rank measures alone.
         self._synchronised = world.synchronised(network)
         self._parameters: list[Tensor] = list(network.parameters())
         self._results: list[Tensor] = list(self.result.parameters())

@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+import pdconv
+
 Result = TypeVar("Result")
 # The other ranks wait while the first validates or fills the cache.
 PATIENCE = timedelta(hours=1)
@@ -28,7 +30,11 @@ class World:
         return self.rank == 0
 
     def synchronised(self, network: nn.Module) -> nn.Module:
-        return nn.parallel.DistributedDataParallel(network) if self.ranks > 1 else network
+        """Pools the gradients and the norms' statistics, so that ranks learn as one would."""
+        if self.ranks == 1:
+            return network
+        pdconv.synchronize_norms(network)
+        return nn.parallel.DistributedDataParallel(network)
 
     def mean(self, value: Tensor) -> float:
         if self.ranks > 1:

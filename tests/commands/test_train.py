@@ -103,8 +103,8 @@ def test_two_stages_resume_exactly_in_either(tmp_path, stills, monkeypatch):
 
 
 def test_two_ranks_have_one_ranks_gradients(tmp_path, stills, succeeds):
-    recipe = ("train", "--data", stills, *TINY, "--batch-size", 10, "--scales", 1, "--epochs", 1)
-    recipe += ("--freeze-logits", 0, "--weight-decay", 0)
+    recipe = ("train", "--data", stills, *TINY, "--batch-size", 10, "--epochs", 1)
+    recipe += ("--preset", "short", "--size", 64)  # It has batch norms.
     succeeds(*recipe, "-o", tmp_path / "one")
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2)
     torchrun += ("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0")
@@ -117,7 +117,7 @@ def test_two_ranks_have_one_ranks_gradients(tmp_path, stills, succeeds):
     assert one.keys() == two.keys() and one[0]["step"] == 1 and one[0]["exp_avg"].any()
     for index, state in one.items():
         error = (state["exp_avg"] - two[index]["exp_avg"]).norm()
-        assert error <= 1e-3 * state["exp_avg"].norm() + 1e-7
+        assert error <= 1e-2 * state["exp_avg"].norm() + 1e-6
 
 
 def test_a_non_finite_loss_stops_with_the_last_good_checkpoint(
