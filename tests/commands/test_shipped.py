@@ -1,0 +1,17 @@
+"""The weights that come with the package."""
+
+from pdconv import models
+
+from .helpers import distance, launch, pixels
+
+
+def test_the_shipped_weights_keep_their_score_with_no_flags(data, tmp_path):
+    result = launch("predict", data / "ecssd-100/images", "-o", tmp_path)
+    assert result.returncode == 0, result.stderr
+    scores = models.evaluate(tmp_path, data / "ecssd-100/masks")
+    assert scores["images"] == 100
+    assert scores["s_measure"] >= 0.85 and scores["max_f"] >= 0.85 and scores["mae"] <= 0.08
+
+    by_name = models.Predictor(models.create("sdnet", weights="duts"))
+    photo = pixels(data / "ecssd-100/images/0003.jpg")
+    assert distance(by_name(photo), pixels(tmp_path / "0003.png")) < 0.1
