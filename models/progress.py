@@ -41,3 +41,16 @@ def run_ahead(
     finally:
         for _, future in pending:
             future.cancel()
+
+
+def run_now(
+    work: Callable[[Item], Result], items: Iterable[Item]
+) -> Generator[tuple[Item, Future[Result]], None, None]:
+    """As `run_ahead`, but on the caller's thread."""
+    for item in items:
+        future: Future[Result] = Future()
+        try:
+            future.set_result(work(item))
+        except Exception as error:
+            future.set_exception(error)
+        yield item, future

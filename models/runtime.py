@@ -20,6 +20,11 @@ def as_paths(paths: StrPath | Iterable[StrPath]) -> list[Path]:
     return [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(p) for p in paths]
 
 
+def usable_cores() -> int:
+    """The cores that a thread started from this one may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def choose_device(name: str | torch.device | None = None) -> torch.device:
     """The named device, or else the GPU if there is one."""
     if name is None:

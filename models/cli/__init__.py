@@ -11,6 +11,7 @@ from typing import NoReturn
 from PIL import Image
 
 from . import check, evaluate, export, predict, train
+from .allocator import keep_freed_memory
 from .common import report_error
 
 COMMANDS = (predict, evaluate, train, export, check)
@@ -42,6 +43,8 @@ def make_parser() -> Parser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line `argv`, and returns the exit status."""
     arguments = vars(make_parser().parse_args(argv))
+    if argv is None:  # The process is ours.
+        keep_freed_memory()
     run, traceback = arguments.pop("run"), arguments.pop("traceback", False)
     try:
         with warnings.catch_warnings():

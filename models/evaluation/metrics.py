@@ -30,7 +30,7 @@ def measure(prediction: np.ndarray, mask: np.ndarray) -> Measures:
             "recall": sod.RecallHandler(with_dynamic=True, with_adaptive=False),
         }
     )
-    results = {}
+    results: dict[str, Any] = {}
     for metric in (curves, _StructureMeasure(), sod.WeightedFmeasure(), sod.Emeasure(), sod.MAE()):
         metric.step(values, truth, normalize=False)
         results |= metric.get_results()

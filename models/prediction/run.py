@@ -1,27 +1,28 @@
 """`predict`: from files to files, with decoding and writing beside the network."""
 
-import os
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
 from itertools import count, groupby, takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..extras import require
 from ..media.images import read_image, write_png
 from ..media.outputs import protect_inputs
 from ..media.video import Frame, open_video, write_video
-from ..progress import progress_bar, run_ahead
-from ..runtime import StrPath, as_paths, trained_network
+from ..progress import progress_bar, run_ahead, run_now
+from ..runtime import StrPath, as_paths, trained_network, usable_cores
 from .plan import Job, is_video, plan
 from .predictor import Predictor
 from .render import NEED_PHOTO, RENDERERS
 
 MAX_THREADS = 8
 FILE_FAULTS = (OSError, ValueError)
+Mapped = tuple[tuple[Job, Any], np.ndarray]  # A job, its photo if that is needed, and its map.
 
 
 def predict(
@@ -40,7 +41,8 @@ def predict(
     """Writes a map for each photo and video of `inputs` into the folder `output`.
 
     Returns the files written. If some inputs fail, the rest are done, and then an
-    `ExceptionGroup` names each failure.
+    `ExceptionGroup` names each failure. The network may run on other threads, which a
+    `pdconv.backend` block does not reach; a `Predictor` runs on its caller's.
 
     Args:
         model: The network's name. By default the one in `weights`, or else SDNet.
@@ -69,46 +71,70 @@ def predict(
 
 
 class _Run:
-    """Threads decode and encode, which frees the interpreter; the caller's runs the network."""
+    """Decoders, encoders and kernels all free the interpreter, so threads overlap them."""
 
     def __init__(self, predictor: Predictor, progress: bool) -> None:
         self.predictor, self.progress = predictor, progress
         self.faults: list[Exception] = []
-        self.threads = min(os.cpu_count() or 1, MAX_THREADS)
+        self.threads = min(usable_cores(), MAX_THREADS)
         self.depth = max(self.threads, predictor.batch_size)
 
     def do_photos(self, jobs: list[Job]) -> None:
         with (
-            ThreadPoolExecutor(self.threads) as pool,
             progress_bar("predicting", len(jobs), "image", self.progress and bool(jobs)) as bar,
+            ThreadPoolExecutor(MAX_THREADS) as writers,  # They mostly wait for the disk.
+            closing(self._map_photos(jobs)) as maps,
         ):
+            written = 0
+            for _, writing in run_ahead(writers, _write, maps, 2 * self.depth):
+                written += self._succeeded(writing)
+                bar.update(written + len(self.faults) - bar.n)
 
-            def decoded() -> Iterator[tuple[tuple[Job, Any], np.ndarray]]:
-                for job, reading in run_ahead(pool, _read_photo, jobs, self.depth):
-                    try:
-                        photo = reading.result()
-                    except FILE_FAULTS as fault:
-                        self.faults.append(fault)
-                        bar.update()
-                    else:
-                        yield (job, photo if NEED_PHOTO & job.outputs.keys() else None), photo
+    def _map_photos(self, jobs: list[Job]) -> Generator[Mapped, None, None]:
+        predictor, cores = self.predictor, torch.get_num_threads()
+        lanes, size = min(cores, self.threads), predictor.batch_size
+        batches = [jobs[first : first + size] for first in range(0, len(jobs), size)]
+        independent = predictor.preprocessing.size and not predictor.preprocessing.clip_length
+        if predictor.device.type == "cpu" and independent and 1 < lanes <= len(batches):
+            # Each core takes its own batches. A decoder that shared a core with one
+            # multi-threaded network would hold up all of that network's threads.
+            def map_batch(batch: list[Job]) -> list[Mapped]:
+                return list(self._map(run_now(_read, batch)))
 
-            in_clips = self.predictor.preprocessing.clip_length
-            shots = groupby(decoded(), key=lambda item: in_clips and item[0][0].shot)
-            maps = (result for _, shot in shots for result in self.predictor.stream(shot))
-            for _, writing in run_ahead(pool, _write_pictures, maps, self.depth):
-                try:
-                    writing.result()
-                except FILE_FAULTS as fault:
-                    self.faults.append(fault)
-                bar.update()
+            with _threads_per_operation(cores // lanes), ThreadPoolExecutor(lanes) as pool:
+                for _, task in run_ahead(pool, map_batch, batches, 2 * lanes):
+                    yield from task.result()
+        else:
+            with ThreadPoolExecutor(self.threads) as pool:
+                yield from self._map(run_ahead(pool, _read, jobs, self.depth))
+
+    def _map(self, readings: Iterable[tuple[Job, Future[np.ndarray]]]) -> Iterator[Mapped]:
+        photos = ((job, task.result()) for job, task in readings if self._succeeded(task))
+        # A large photo is let go as soon as it is reduced, unless an output shows it.
+        tagged = (((job, p if NEED_PHOTO & job.outputs.keys() else None), p) for job, p in photos)
+        in_clips = self.predictor.preprocessing.clip_length
+        for _, shot in groupby(tagged, key=lambda item: in_clips and item[0][0].shot):
+            yield from self.predictor.stream(shot)
+
+    def _succeeded(self, task: Future[Any]) -> bool:
+        try:
+            task.result()
+        except FILE_FAULTS as fault:
+            self._note(fault)
+            return False
+        return True
+
+    def _note(self, fault: Exception) -> None:
+        # Its frames, and its cause's, would keep the file's pixels in memory until the end.
+        fault.__cause__ = fault.__context__ = None
+        self.faults.append(fault.with_traceback(None))
 
     def do_video(self, job: Job) -> None:
         try:
             with ExitStack() as stack:
                 self._convert_video(job, stack)
         except FILE_FAULTS as fault:
-            self.faults.append(fault)
+            self._note(fault)
 
     def _convert_video(self, job: Job, stack: ExitStack) -> None:
         video = stack.enter_context(open_video(job.source))
@@ -137,11 +163,22 @@ class _Run:
             bar.update()
 
 
-def _read_photo(job: Job) -> np.ndarray:
+@contextmanager
+def _threads_per_operation(threads: int) -> Iterator[None]:
+    """Threads that start meanwhile take up this setting too."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _read(job: Job) -> np.ndarray:
     return read_image(job.source, keep_alpha="cutout" in job.outputs)
 
 
-def _write_pictures(result: tuple[tuple[Job, Any], np.ndarray]) -> None:
+def _write(result: Mapped) -> None:
     (job, photo), grey = result
     job.outputs["map"].parent.mkdir(parents=True, exist_ok=True)
     for kind, path in job.outputs.items():

@@ -75,7 +75,8 @@ class Batches(Dataset[Batch]):
             generator = np.random.default_rng([recipe.seed, AUGMENTATION, step, slot])
             # A pass's last batch is filled from its first.
             index = self._order[1][(position * recipe.batch_size + slot) % len(self.starts)]
-            pairs = self._random_clip(*self.starts[index], generator)
+            shot, start = self.starts[index]
+            pairs = self._random_clip(shot, start, generator)
             cuts = generator.uniform(0, recipe.crop * self.squares.side, 4).astype(int)
             flip = generator.random() < 0.5 and recipe.flip
             clips.append(self._load(pairs, size, tuple(cuts), flip))

@@ -1,6 +1,5 @@
 """`train`: from folders of data to a weights file, in one stage or two."""
 
-import os
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import asdict, replace
@@ -12,7 +11,14 @@ import torch
 from ..extras import require
 from ..factory import copy_matching_weights, create
 from ..networks.network import Network
-from ..runtime import DEFAULT_NETWORK, StrPath, as_paths, choose_device, trained_network
+from ..runtime import (
+    DEFAULT_NETWORK,
+    StrPath,
+    as_paths,
+    choose_device,
+    trained_network,
+    usable_cores,
+)
 from .batches import Batches
 from .checkpoints import RunFolder, exclusive_use
 from .datasets import Shot, find_shots, fingerprint, hold_out
@@ -73,7 +79,7 @@ def train(
     ):
         saved = world.from_leader(folder.read)
         if workers is None:
-            workers = 0 if world.device.type == "cpu" else min(os.cpu_count() or 1, 8)
+            workers = 0 if world.device.type == "cpu" else min(usable_cores(), 8)
         pace = Pace(workers, checkpoint_seconds, validate_every, progress)
         squares = Squares(recipe.stored_size)
         if recipe.cache:

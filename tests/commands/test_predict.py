@@ -174,6 +174,24 @@ def test_each_folder_of_frames_is_one_video_in_natural_order(tmp_path, monkeypat
     assert pixels(tmp_path / "out/a/10.png")[0, 0] == 10
 
 
+def test_photos_side_by_side_get_the_same_maps(tmp_path, tiny_weights):
+    for seed in range(9):
+        save(tmp_path / f"in/{seed}.png", scene(seed)[0])
+    (tmp_path / "in/4.png").write_bytes(b"")
+    before = torch.get_num_threads()
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            with pytest.raises(ExceptionGroup, match="1 of 9"):
+                models.predict(tmp_path / "in", tmp_path / str(threads), weights=tiny_weights)
+            assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
+    assert len(names_in(tmp_path / "2")) == 8
+    for name in names_in(tmp_path / "1"):
+        assert distance(pixels(tmp_path / "1" / name), pixels(tmp_path / "2" / name)) < 0.01
+
+
 def test_mask_overlay_and_cutout(tmp_path, predict):
     photo, truth = scene(3)
     alpha = np.full_like(truth, 255)
