@@ -1,4 +1,5 @@
 // Moves blocks between tensors, of any strides and dtype, and scratch memory.
+// Unlike tile.h, it takes runs of pixels in either order, and writes no lane outside the block.
 #pragma once
 
 #include "view.h"

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops.deform import deform_conv2d
-from ..ops.deform_geometry import Pair, make_geometry, pair
+from ..ops.deform_geometry import make_geometry
+from ..plan import PADDING_MODES, Size, as_pair
 
 
 class _Deformable(nn.Module):
@@ -17,10 +18,10 @@ class _Deformable(nn.Module):
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Pair,
-        stride: Pair = 1,
-        padding: Pair | str = 0,
-        dilation: Pair = 1,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        dilation: Size = 1,
         groups: int = 1,
         bias: bool = True,
         device: torch.device | str | None = None,
@@ -30,7 +31,7 @@ class _Deformable(nn.Module):
         _check_divides("groups", groups, "in_channels", in_channels)
         _check_divides("groups", groups, "out_channels", out_channels)
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
-        self.kernel_size = pair("kernel_size", kernel_size, 1)
+        self.kernel_size = as_pair("kernel_size", kernel_size, 1)
         geometry = make_geometry(self.kernel_size, stride, padding, dilation)
         self.stride, self.dilation = geometry[:2], geometry[2:4]
         self.padding = padding if isinstance(padding, str) else geometry[4:6]
@@ -85,10 +86,10 @@ class ModulatedDeformConv2d(_Deformable):
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Pair,
-        stride: Pair = 1,
-        padding: Pair | str = 0,
-        dilation: Pair = 1,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        dilation: Size = 1,
         groups: int = 1,
         bias: bool = True,
         padding_mode: str = "zeros",
@@ -100,9 +101,8 @@ class ModulatedDeformConv2d(_Deformable):
         window = (kernel_size, stride, padding, dilation)
         super().__init__(in_channels, out_channels, *window, groups, bias, device, dtype)
         _check_divides("offset_groups", offset_groups, "in_channels", in_channels)
-        modes = ("zeros", "reflect", "replicate", "circular")
-        if padding_mode not in modes:
-            raise ValueError(f"padding_mode must be one of {modes}, not {padding_mode!r}")
+        if padding_mode not in PADDING_MODES:
+            raise ValueError(f"padding_mode must be one of {PADDING_MODES}, not {padding_mode!r}")
         self.padding_mode, self.offset_groups = padding_mode, offset_groups
         self.predictor = _Predictor(
             in_channels,

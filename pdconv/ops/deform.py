@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ..plan import Size
 from .checks import (
     autocast,
     check_activation,
@@ -16,7 +17,7 @@ from .checks import (
     real_dtype,
     widened,
 )
-from .deform_geometry import Geometry, Pair, make_geometry
+from .deform_geometry import Geometry, make_geometry
 from .deform_reference import exporting_to_onnx, onnx_node, reference
 from .dispatch import use_kernels
 from .operator import Maybe, Operator, empty, layout_of
@@ -60,9 +61,9 @@ def deform_conv2d(
     offset: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Pair = (1, 1),
-    padding: Pair | str = (0, 0),
-    dilation: Pair = (1, 1),
+    stride: Size = (1, 1),
+    padding: Size | str = (0, 0),
+    dilation: Size = (1, 1),
     mask: Tensor | None = None,
 ) -> Tensor:
     """Deformable convolution, with the arguments and meaning of `torchvision.ops.deform_conv2d`.

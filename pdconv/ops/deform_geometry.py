@@ -1,23 +1,12 @@
 """Where a deformable convolution's taps lie before their offsets move them."""
 
 from collections.abc import Sequence
-from operator import index
 from typing import NamedTuple
 
-Pair = int | Sequence[int]
+from ..plan import Size, as_pair
 
 # Coordinates are 32-bit, and need room for an offset that crosses the whole image.
 MAX_SIDE = 2**29
-
-
-def pair(name: str, value: Pair, least: int) -> tuple[int, int]:
-    values = tuple(value) if isinstance(value, Sequence) else (value,)
-    if len(values) not in (1, 2) or not all(hasattr(v, "__index__") for v in values):
-        raise TypeError(f"{name} must be an int or two ints, not {value!r}")
-    first, second = index(values[0]), index(values[-1])
-    if first < least or second < least:
-        raise ValueError(f"{name} must be at least {least}, not {value!r}")
-    return first, second
 
 
 class Geometry(NamedTuple):
@@ -47,12 +36,12 @@ class Geometry(NamedTuple):
 
 
 def make_geometry(
-    kernel: Sequence[int], stride: Pair, padding: Pair | str, dilation: Pair
+    kernel: Sequence[int], stride: Size, padding: Size | str, dilation: Size
 ) -> Geometry:
     """From the arguments of `nn.Conv2d`."""
-    stride, dilation = pair("stride", stride, 1), pair("dilation", dilation, 1)
+    stride, dilation = as_pair("stride", stride, 1), as_pair("dilation", dilation, 1)
     if not isinstance(padding, str):
-        padding = pair("padding", padding, 0)
+        padding = as_pair("padding", padding, 0)
         return Geometry(*stride, *dilation, *padding, *padding)
     if padding == "valid":
         return Geometry(*stride, *dilation, 0, 0, 0, 0)

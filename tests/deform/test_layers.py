@@ -101,10 +101,10 @@ def test_copies_casts_and_folding_keep_the_layer():
         ("mask", lambda x: x > 0, "mask must be floating point"),
         ("mask", lambda x: x.to_sparse(), "mask must be a dense tensor"),
         ("bias", lambda x: x[1:], r"bias must have shape \(6,\)"),
-        ("stride", lambda _: 0, "stride must be at least 1"),
-        ("stride", lambda _: 1.5, "stride must be an int or two ints"),
+        ("stride", lambda _: 0, "stride must be one or two integers, 1 to"),
+        ("stride", lambda _: 1.5, "stride must be one or two integers"),
         ("dilation", lambda _: 9, "too small"),
-        ("padding", lambda _: (1, -1), "padding must be at least 0"),
+        ("padding", lambda _: (1, -1), "padding must be one or two integers, 0 to"),
         ("padding", lambda _: "full", "padding must be 'same'"),
     ],
 )
