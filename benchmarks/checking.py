@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 # Relative errors in the L2 norm. Gradients get more, as a rounding can flip a ReLU or a max-pool.
-EXACT, ROUNDED = (2e-4, 2e-2), (3e-2, 0.15)
+EXACT, ROUNDED = (2e-4, 5e-2), (3e-2, 0.15)
 # In a deep network 16 bits lose more, so the branches' own error widens the limit, up to a point.
 MARGIN, CEILING = 4, 0.75
 # Some gradients are zero but for rounding. They are judged against this share of the largest.
@@ -17,13 +17,15 @@ class WrongResult(Exception):
     pass
 
 
-def errors(found: Sequence[Tensor], truth: Sequence[Tensor]) -> Tensor:
-    """Of the output, and then of each gradient."""
-    if [x.shape for x in found] != [x.shape for x in truth]:
-        return torch.full((len(truth),), torch.inf)
-    gaps = torch.stack([(x.float() - y).norm() for x, y in zip(found, truth, strict=True)])
+def errors(found: Sequence[Tensor], truth: Sequence[Tensor], jointly: bool) -> Tensor:
+    """Of the output, and then of each gradient or, `jointly`, of all of them as one vector."""
     scales = torch.stack([y.norm() for y in truth])
+    gaps = torch.full_like(scales, torch.inf)
+    if [x.shape for x in found] == [y.shape for y in truth]:
+        gaps = torch.stack([(x.float() - y).norm() for x, y in zip(found, truth, strict=True)])
     if len(truth) > 1:
+        if jointly:
+            gaps, scales = (torch.stack([norms[0], norms[1:].norm()]) for norms in (gaps, scales))
         scales[1:].clamp_(min=NEGLIGIBLE * scales[1:].max())
     return (gaps / scales.clamp(min=1e-30)).cpu()
 

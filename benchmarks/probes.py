@@ -17,7 +17,7 @@ LIBRARIES = {
     "cudnn_convolution": "cuDNN",
     "conv_depthwise": "PyTorch's depthwise kernel",
     "slow_conv": "PyTorch's im2col",
-    "nnpack": "NNPACK",
+    "nnpack_spatial": "NNPACK",
     "torchvision::": "torchvision",
 }
 

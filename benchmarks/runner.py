@@ -46,7 +46,7 @@ def measure(case: Case, settings: Settings) -> list[Result]:
         copies = range(_rotation(batch, device))
         batches = {layout: [batch.copy(layout) for _ in copies] for layout in layouts}
         with _precision(case, device):
-            _check(sides, batches, truth, exact=(device.type, case.precision) == ("cpu", "fp32"))
+            _check(case, sides, batches, truth)
             results = [
                 Result(case.name, clock, _time(sides, batches, clock, settings), absent)
                 for clock in CLOCKS[device.type]
@@ -82,10 +82,15 @@ def _rotation(batch: Batch, device: torch.device) -> int:
 
 
 def _check(
-    sides: Sequence[Side], batches: dict[str, list[Batch]], truth: list[Tensor], exact: bool
+    case: Case, sides: Sequence[Side], batches: dict[str, list[Batch]], truth: list[Tensor]
 ) -> None:
     """It also warms each side up, which is when Inductor compiles."""
-    errors = {side.name: checking.errors(side(batches[side.layout][0]), truth) for side in sides}
+    exact = truth[0].is_cpu and case.precision == "fp32"  # a GPU's fp32 products are TF32
+    # Through a whole network, rounding alone swamps some of the small gradients.
+    jointly = not exact and case.layout == ANY
+    errors = {
+        side.name: checking.errors(side(batches[side.layout][0]), truth, jointly) for side in sides
+    }
     allowed = checking.limits(errors[sides[1].name], exact)
     for side in sides:
         if side.role != PLAIN:
