@@ -1,6 +1,7 @@
 // The block. Its hidden activations live only in cache, a band of rows at a time.
 #include "depthwise.h"
 #include "kernels.h"
+#include "prefetch.h"
 #include "products.h"
 
 namespace pdconv::cpu {
@@ -10,19 +11,27 @@ template <class R>
 class Hidden {
  public:
   Hidden(const Stencil& stencil, const View& x, const DepthwiseParameters<R>& parameters)
-      : stencil_(stencil), x_(x), parameters_(parameters), reach_(stencil) {}
+      : stencil_(stencil),
+        x_(x),
+        parameters_(parameters),
+        reach_(stencil),
+        order_(stencil, -1, 1) {}
+
+  Prefetcher::Request reads(const Box& box) const { return {x_, reach_.around(box)}; }
 
   void load(const Box& box) {
     in_ = input_.tile<R>(reach_.around(box));
     load_tile(x_, in_, parameters_.prologue(stencil_));
   }
 
+  const Tile<R>& input() const { return in_; }
+
   // The ReLU's output for a band of the loaded box.
   Tile<R> compute(const Box& band) {
     const Tile<R> hidden = output_.tile<R>(band);
     for_each_group<R>(Lanes::kChannels, band.channels, [&](Group<R> group) {
       group.channels = kLanes<R>;  // both tiles are padded, and whole vectors need no mask
-      const Taps<R> taps(stencil_, -1, 1, in_, group, parameters_.weights);
+      const Taps<R> taps(stencil_, order_, in_, group, parameters_.weights);
       filter_box(stencil_, group, taps, in_, group.pick(parameters_.bias.data()), true, hidden,
                  band);
     });
@@ -34,6 +43,7 @@ class Hidden {
   const View& x_;
   const DepthwiseParameters<R>& parameters_;
   const Reach reach_;
+  const TapOrder order_;
   Scratch input_, output_;
   Tile<R> in_;
 };
@@ -59,10 +69,15 @@ void block_forward(int threads, const Stencil& stencil, const View& x, const Vie
     parallel_parts(tiling.parts(), tiling.size(), [&](int, Index begin, Index end) {
       Hidden<R> hidden(stencil, x, parameters);
       Window<R> input(x), output(out);
+      Prefetcher prefetcher(x);
       for (Index item = begin; item < end; ++item) {
-        const Box box = tiling[item];
+        const Box box = tiling[item], next = tiling[item + 1];
+        prefetcher.plan({hidden.reads(next), {out, next.with_channels(outputs)}});
         hidden.load(box);
-        const Tile<R> skip = input.read(box), result = output.open(box.with_channels(outputs));
+        // A tensor that cannot be read in place has just been copied.
+        const bool reuse = !input.direct() && !affine;
+        const Tile<R> skip = reuse ? hidden.input() : input.read(box),
+                      result = output.open(box.with_channels(outputs));
         for_each_band(box, band_pixels<R>(inputs), [&](const Box& band) {
           if (shortcut) project(skip, bypass, {result}, band);
           project(hidden.compute(band), mixer,
@@ -90,8 +105,11 @@ void block_backward(int threads, const Stencil& stencil, const View& grad, const
       Hidden<R> hidden(stencil, x, parameters);
       Window<R> gradient(grad), output(grad_hidden);
       const Matrices<R>* sums = grad_pointwise ? &partials.start(part) : nullptr;
+      Prefetcher prefetcher(x);
       for (Index item = begin; item < end; ++item) {
-        const Box box = tiling[item];
+        const Box box = tiling[item], next = tiling[item + 1];
+        prefetcher.plan(
+            {hidden.reads(next), {grad, next.with_channels(outputs)}, {grad_hidden, next}});
         hidden.load(box);
         const Tile<R> g = gradient.read(box.with_channels(outputs)), result = output.open(box);
         for_each_band(box, band_pixels<R>(inputs), [&](const Box& band) {

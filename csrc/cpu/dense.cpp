@@ -2,6 +2,7 @@
 #include "depthwise.h"
 #include "kernels.h"
 #include "pool.h"
+#include "prefetch.h"
 #include "products.h"
 
 namespace pdconv::cpu {
@@ -97,9 +98,13 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
     Scratch input, unpooled_output;
     Window<R> plain_input(x), addend(residual), output(out);
     Convolver<R> convolver(stencil, 1, x, weights);
+    Prefetcher prefetcher(inputs > outputs ? x : out);
+    const auto reads = [&](const Box& box) {
+      return reach.around(winners ? unpooled(box) : box).with_channels(inputs);
+    };
     for (Index item = begin; item < end; ++item) {
-      const Box box = tiling[item];
-      const Box needed = reach.around(winners ? unpooled(box) : box).with_channels(inputs);
+      const Box box = tiling[item], next = tiling[item + 1], needed = reads(box);
+      prefetcher.plan({{x, reads(next)}, {residual, next}, {out, next}, {winners, next}});
       Tile<R> in;
       if (is_point(stencil) && !relu_input) {
         in = plain_input.read(needed);
@@ -208,8 +213,13 @@ void backward(int threads, const Stencil& stencil, const View& grad, const View&
     const auto replicas = [&](Range frames) {
       return with_replicas(frames, x.size[kTime], stencil, reach);
     };
+    Prefetcher prefetcher(inputs > outputs ? x : grad);
     for (Index item = begin; item < end; ++item) {
-      const Box box = tiling[item];
+      const Box box = tiling[item], next = tiling[item + 1];
+      const Box around = reach.reversed().around(next.with_channels(outputs)),
+                reads = winners ? pooled(around) : around;
+      prefetcher.plan(
+          {{grad, reads}, {winners ? winners : relu_out, reads}, {x, next}, {grad_x, next}});
       Box padded = box.with_channels(outputs);
       padded.frames = replicas(box.frames);
       const Tile<R> g = loader.load(reach.reversed().around(padded));

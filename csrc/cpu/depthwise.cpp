@@ -1,7 +1,9 @@
 // The depthwise stencil's forward passes: its outputs, or only its branches' statistics.
 #include "depthwise.h"
 
+#include "direct.h"
 #include "kernels.h"
+#include "prefetch.h"
 
 namespace pdconv::cpu {
 namespace {
@@ -22,17 +24,20 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
   const DepthwiseParameters<R> parameters(weight, false, bias, {});
   const Reach reach(stencil);
   const Tiling tiling = output_tiling<R>(threads, stencil, x, lanes, 1);
+  const TapOrder order(stencil, -1, 1);
   parallel_parts(tiling.parts(), tiling.size(), [&](int, Index begin, Index end) {
     Scratch scratch;
     Window<R> output(out, lanes);
+    Prefetcher prefetcher(x);
     for (Index item = begin; item < end; ++item) {
-      const Box box = tiling[item];
+      const Box box = tiling[item], next = tiling[item + 1];
+      prefetcher.plan({{x, reach.around(next, stencil.stride_y, stencil.stride_x)}, {out, next}});
       const Tile<R> in =
           scratch.tile<R>(reach.around(box, stencil.stride_y, stencil.stride_x), lanes);
       load_tile(x, in, parameters.prologue(stencil));
       const Tile<R> result = output.open(box);
       for_each_group<R>(lanes, box.channels, [&](const Group<R>& group) {
-        const Taps<R> taps(stencil, -1, 1, in, group, parameters.weights);
+        const Taps<R> taps(stencil, order, in, group, parameters.weights);
         filter_box(stencil, group, taps, in, group.pick(parameters.bias.data()), false, result,
                    box);
       });
@@ -77,16 +82,19 @@ void merge_spread(const Group<R>& group, const Tile<R>& tile, const Box& box, Sp
 template <class R>
 void moments(int threads, const Stencil& stencil, const View& x, const View& weight,
              const View& affine, const View& result) {
-  const Lanes lanes = lanes_for<R>(x, stencil);
+  const Lanes lanes = lanes_for<R>(x, stencil, weight.size[0]);
   const DepthwiseParameters<R> parameters(weight, true, {}, affine);
   const Reach reach(stencil);
   const int branches = static_cast<int>(weight.size[0]);
   const Index channels = x.size[kChannel], count = branches * channels;
   const Tiling tiling = output_tiling<R>(threads, stencil, x, lanes, branches);
+  const std::vector<TapOrder> orders = branch_orders(stencil, branches, 1);
   std::vector<Spread> spreads(tiling.parts() * count);
   parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
     Scratch input, output;
+    Prefetcher prefetcher(x);
     for (Index item = begin; item < end; ++item) {
+      prefetcher.plan({{x, reach.around(tiling[item + 1], stencil.stride_y, stencil.stride_x)}});
       const Box box = tiling[item];
       const Tile<R> in =
           input.tile<R>(reach.around(box, stencil.stride_y, stencil.stride_x), lanes);
@@ -94,7 +102,7 @@ void moments(int threads, const Stencil& stencil, const View& x, const View& wei
       for_each_group<R>(lanes, box.channels, [&](const Group<R>& group) {
         const Tile<R> z = output.tile<R>(group.narrowed(box), lanes);
         for (int b = 0; b < branches; ++b) {
-          const Taps<R> taps(stencil, b, 1, in, group, parameters.weights);
+          const Taps<R> taps(stencil, orders[b], in, group, parameters.weights);
           filter_box(stencil, group, taps, in, Vec<R>{}, false, z, box);
           merge_spread(group, z, box, spreads.data() + part * count + b * channels);
         }
@@ -112,6 +120,7 @@ void moments(int threads, const Stencil& stencil, const View& x, const View& wei
 
 void depthwise_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
                        const View& bias, const View& out) {
+  if (try_direct_forward(threads, stencil, x, weight, bias, out)) return;
   with_real_type(
       x.dtype, [&](auto real) { forward<decltype(real)>(threads, stencil, x, weight, bias, out); });
 }

@@ -7,14 +7,16 @@
 
 namespace pdconv::cpu {
 
-// Planar tensors with long rows keep their layout. Others are worth a transposition, or need none.
+// Planar tensors keep their layout if they have too few channels to fill a vector, or long rows and
+// too little arithmetic, in `passes` over a tile, to pay for a transposition.
 template <class R>
-Lanes lanes_for(const View& x, const Stencil& stencil) {
+Lanes lanes_for(const View& x, const Stencil& stencil, Index passes = 1) {
   const Index channels = x.size[kChannel], columns = x.size[kColumn];
   const bool planar = x.stride[kColumn] == 1 && (x.stride[kChannel] != 1 || channels == 1);
-  const bool long_rows =
-      columns >= 2 * kLanes<R> || 2 * channels < std::min<Index>(columns, kLanes<R>);
-  return planar && long_rows && stencil.stride_x == 1 ? Lanes::kColumns : Lanes::kChannels;
+  const bool few_channels = 2 * channels < std::min<Index>(columns, kLanes<R>);
+  const bool light = columns >= 6 * kLanes<R> && passes == 1;
+  return planar && (few_channels || light) && stencil.stride_x == 1 ? Lanes::kColumns
+                                                                    : Lanes::kChannels;
 }
 
 // For a kernel that keeps `buffers` values in cache for each of a tile's elements.
@@ -22,9 +24,9 @@ template <class R>
 TileShape depthwise_shape(const View& x, Lanes lanes, Tap halo, Index buffers) {
   constexpr Index L = kLanes<R>, kSize = sizeof(R);
   // One plane is contiguous however small it is cut, so it may as well fit the first-level cache.
-  if (lanes == Lanes::kColumns) return {1, 8 * buffers * kSize, halo, L, true};
+  if (lanes == Lanes::kColumns) return {1, 4 * buffers * kSize, halo, L, true};
   const bool planar = x.stride[kChannel] != 1;
-  const Index most = planar ? L : 1024 / kSize, channels = x.size[kChannel];
+  const Index most = planar ? L : 256 / kSize, channels = x.size[kChannel];
   const Index chunk = round_up(ceil_div(channels, ceil_div(channels, most)), L);
   return {chunk, buffers * pitch_for<R>(chunk) * kSize, halo, 1, planar};
 }
@@ -38,6 +40,10 @@ struct DepthwiseParameters {
   DepthwiseParameters(const View& weight, bool branched, const View& bias_view,
                       const View& affine_view)
       : weights(weight, 1 + branched, branched), bias(bias_view, 1, 0), affine(affine_view, 0, 1) {}
+
+  AffineSums<R> affine_of(const Group<R>& group) const {
+    return {affine.data() != nullptr, group.pick(affine.row(0)), group.pick(affine.row(1))};
+  }
 
   Prologue<R> prologue(const Stencil& stencil) const {
     return {stencil.replicate_time, affine.row(0), affine.row(1)};
@@ -97,6 +103,57 @@ class Totals {
   Index rows_, pitch_;
   std::vector<double> values_;
 };
+
+struct BackwardTensors {
+  const View &x, &carry, &grad_x, &grad_weight, &grad_bias, &grad_affine;
+};
+
+// Gathers the gradients of a depthwise stencil's parameters from its parts.
+template <class R>
+class ParameterGradients {
+ public:
+  ParameterGradients(int parts, int branches, int taps, const BackwardTensors& tensors)
+      : taps_(taps),
+        weights_(branches * taps),
+        tensors_(tensors),
+        totals_(parts, weights_ + 3, tensors.x.size[kChannel]) {}
+
+  void add_weight(int part, const Group<R>& group, int branch, int tap, Vec<R> sums) {
+    if (tensors_.grad_weight && tap >= 0) group.add(sums, totals_.row(part, branch * taps_ + tap));
+  }
+
+  void add_affine(int part, const Group<R>& group, const AffineSums<R>& sums) {
+    if (!tensors_.grad_affine) return;
+    group.add(sums.scale_sum, totals_.row(part, weights_));
+    group.add(sums.shift_sum, totals_.row(part, weights_ + 1));
+  }
+
+  double* bias(int part) { return totals_.row(part, weights_ + 2); }
+
+  void write() {
+    const Index channels = tensors_.x.size[kChannel];
+    for (Index row = 0; tensors_.grad_weight && row < weights_; ++row) {
+      R* branch = tensors_.grad_weight.template at<R>() + row / taps_ * channels * taps_;
+      totals_.write(row, channels, branch + row % taps_, taps_);
+    }
+    for (Index row = 0; tensors_.grad_affine && row < 2; ++row) {
+      totals_.write(weights_ + row, channels, tensors_.grad_affine.template at<R>(row));
+    }
+    if (tensors_.grad_bias)
+      totals_.write(weights_ + 2, channels, tensors_.grad_bias.template at<R>());
+  }
+
+ private:
+  const Index taps_, weights_;
+  const BackwardTensors& tensors_;
+  Totals totals_;
+};
+
+inline std::vector<TapOrder> branch_orders(const Stencil& stencil, Index branches, int sign) {
+  std::vector<TapOrder> orders;
+  for (int b = 0; b < branches; ++b) orders.emplace_back(stencil, b, sign);
+  return orders;
+}
 
 // Adds each channel's sum over `box` to `totals`.
 template <class R>

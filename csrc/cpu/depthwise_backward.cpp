@@ -1,61 +1,64 @@
 // The backward passes of the depthwise stencil and of its statistics. Both walk the input's tiles
 // and gather the output gradients around each; they differ in where those gradients come from.
 #include "depthwise.h"
+#include "direct.h"
 #include "kernels.h"
+#include "prefetch.h"
 
 namespace pdconv::cpu {
 namespace {
-
-struct Tensors {
-  const View &x, &carry, &grad_x, &grad_weight, &grad_affine;
-};
 
 template <class R>
 class Backward {
  public:
   // `depth` is 2 where the output gradients are themselves computed from a halo of the input.
   Backward(int threads, const Stencil& stencil, const DepthwiseParameters<R>& parameters,
-           const Tensors& tensors, int branches, int depth)
-      : lanes(lanes_for<R>(tensors.x, stencil)),
+           const BackwardTensors& tensors, std::vector<TapOrder> orders, int depth)
+      : lanes(lanes_for<R>(tensors.x, stencil, orders.size())),
         stencil_(stencil),
         parameters_(parameters),
         tensors_(tensors),
         reach_(stencil),
-        branches_(branches),
-        sums_(branches * stencil.count),
-        tiling_(tensors.x, shape(depth), threads,
-                elements(tensors.x) * ((1 + depth) * sums_ + 12) / kLanes<R>),
-        totals_(tiling_.parts(), sums_ + 3, tensors.x.size[kChannel]) {}
+        orders_(std::move(orders)),
+        tiling_(
+            tensors.x, shape(depth), threads,
+            elements(tensors.x) * ((1 + depth) * orders_.size() * stencil.count + 12) / kLanes<R>),
+        gradients_(tiling_.parts(), static_cast<int>(orders_.size()), stencil.count, tensors) {}
 
   const Lanes lanes;
 
   // Each thread makes a `Source(arguments...)`. Its `prepare` gets the output positions, times the
-  // stride, that a tile gathers from; its `gradient` then gives a group's tile of them.
+  // stride, that a tile gathers from, and `reads` tells what that will load. Its `gradient` then
+  // gives a group's tile of them.
   template <class Source, class... Arguments>
-  void run(const View& grad_bias, const Arguments&... arguments) {
+  void run(const Arguments&... arguments) {
+    const View carried = tensors_.grad_x ? tensors_.carry : View{};
     parallel_parts(tiling_.parts(), tiling_.size(), [&](int part, Index begin, Index end) {
       Source source(arguments...);
-      Window<R> x(tensors_.x, lanes), grad_x(tensors_.grad_x, lanes);
-      Window<R> carry(tensors_.carry, lanes);
+      Window<R> x(tensors_.x, lanes), carry(carried, lanes), grad_x(tensors_.grad_x, lanes);
+      Prefetcher prefetcher(tensors_.x);
       for (Index item = begin; item < end; ++item) {
-        const Box box = tiling_[item];
+        const Box box = tiling_[item], next = tiling_[item + 1];
+        prefetcher.plan({source.reads(reach_.reversed().around(next)),
+                         {tensors_.x, next},
+                         {carried, next},
+                         {tensors_.grad_x, next}});
         Box padded = box;
         padded.frames = with_replicas(box.frames, tensors_.x.size[kTime], stencil_, reach_);
         source.prepare(reach_.reversed().around(padded));
-        const Tiles tiles{x.read(box), tensors_.grad_x ? carry.read(box) : Tile<R>{},
-                          grad_x.open(box)};
+        const Tiles tiles{x.read(box), carry.read(box), grad_x.open(box)};
         for_each_group<R>(lanes, box.channels, [&](const Group<R>& group) {
-          for (int b = 0; b < branches_; ++b) {
-            const Tile<R> grad = source.gradient(group, b);
-            gather(part, group, Source::kBranched ? b : -1, grad, tiles, box, padded.frames);
-            if (grad_bias)
-              add_channel_sums(lanes, grad, group.narrowed(box), totals_.row(part, sums_ + 2));
+          for (const TapOrder& order : orders_) {
+            const Tile<R> grad = source.gradient(group, order.branch);
+            gather(part, group, order, grad, tiles, box, padded.frames);
+            if (tensors_.grad_bias)
+              add_channel_sums(lanes, grad, group.narrowed(box), gradients_.bias(part));
           }
         });
         grad_x.close();
       }
     });
-    write(grad_bias);
+    gradients_.write();
   }
 
  private:
@@ -69,66 +72,47 @@ class Backward {
     return depthwise_shape<R>(tensors_.x, lanes, wide, 2);
   }
 
-  void gather(int part, const Group<R>& group, int branch, const Tile<R>& grad, const Tiles& tiles,
-              const Box& box, Range padded) {
-    const Taps<R> taps(stencil_, branch, -1, grad, group, parameters_.weights);
-    Adjoint<R> adjoint;
-    adjoint.affine = parameters_.affine.data();
-    adjoint.scale = group.pick(parameters_.affine.row(0));
-    adjoint.shift = group.pick(parameters_.affine.row(1));
-    std::fill_n(adjoint.weight_sums, taps.count, Vec<R>{});
+  void gather(int part, const Group<R>& group, const TapOrder& order, const Tile<R>& grad,
+              const Tiles& tiles, const Box& box, Range padded) {
+    const Taps<R> taps(stencil_, order, grad, group, parameters_.weights);
+    Sums<R> sums;
+    std::fill_n(sums.weights, order.count, Vec<R>{});
+    sums.affine = parameters_.affine_of(group);
     const auto visit = [&](Index t, bool first) {
       const Index real = std::clamp(t, box.frames.begin, box.frames.end - 1);
-      adjoint.grad = group.cursor(grad, t, box);
-      adjoint.x = group.cursor(tiles.x, real, box);
-      adjoint.grad_x = group.cursor(tiles.grad_x, real, box);
-      adjoint.addend = first ? group.cursor(tiles.carry, real, box) : adjoint.grad_x;
-      backpropagate(group.sweep(box), taps, adjoint);
+      const InputCursors<R> inputs{group.cursor(tiles.x, real, box),
+                                   group.cursor(first ? tiles.carry : tiles.grad_x, real, box),
+                                   group.cursor(tiles.grad_x, real, box)};
+      backpropagate(group.sweep(box), taps, group.cursor(grad, t, box), inputs, sums);
     };
-    for (Index t = box.frames.begin; t < box.frames.end; ++t) visit(t, branch <= 0);
+    for (Index t = box.frames.begin; t < box.frames.end; ++t) visit(t, order.branch == 0);
     for (Index t = padded.begin; t < padded.end; ++t) {
       if (!box.frames.contains(t)) visit(t, false);
     }
-    for (int i = 0; tensors_.grad_weight && i < taps.count; ++i) {
-      const Index row = std::max(branch, 0) * stencil_.count + taps.index[i];
-      group.add(adjoint.weight_sums[i], totals_.row(part, row));
-    }
-    if (tensors_.grad_affine) {
-      group.add(adjoint.scale_sum, totals_.row(part, sums_));
-      group.add(adjoint.shift_sum, totals_.row(part, sums_ + 1));
-    }
-  }
-
-  void write(const View& grad_bias) {
-    const Index channels = tensors_.x.size[kChannel], taps = stencil_.count;
-    for (Index row = 0; tensors_.grad_weight && row < sums_; ++row) {
-      R* first = tensors_.grad_weight.template at<R>() + row / taps * channels * taps + row % taps;
-      totals_.write(row, channels, first, taps);
-    }
-    for (Index row = 0; tensors_.grad_affine && row < 2; ++row) {
-      totals_.write(sums_ + row, channels, tensors_.grad_affine.template at<R>(row));
-    }
-    if (grad_bias) totals_.write(sums_ + 2, channels, grad_bias.at<R>());
+    for (int i = 0; i < order.count; ++i)
+      gradients_.add_weight(part, group, order.branch, order.index[i], sums.weights[i]);
+    gradients_.add_affine(part, group, sums.affine);
   }
 
   const Stencil& stencil_;
   const DepthwiseParameters<R>& parameters_;
-  const Tensors tensors_;
+  const BackwardTensors& tensors_;
   const Reach reach_;
-  const int branches_;
-  const Index sums_;  // the weights' rows in `totals_`; the scale's, shift's and bias's follow
+  const std::vector<TapOrder> orders_;
   const Tiling tiling_;
-  Totals totals_;
+  ParameterGradients<R> gradients_;
 };
 
 // The gradient that autograd hands over. With a stride, zeros go between its pixels.
 template <class R>
 class StoredGradient {
  public:
-  static constexpr bool kBranched = false;
-
   StoredGradient(const Stencil& stencil, Lanes lanes, const View& grad)
       : stencil_(stencil), lanes_(lanes), grad_(grad) {}
+
+  Prefetcher::Request reads(const Box& box) const {
+    return {grad_, divided(box, stencil_.stride_y, stencil_.stride_x)};
+  }
 
   void prepare(const Box& box) {
     tile_ = scratch_.tile<R>(box, lanes_);
@@ -152,8 +136,6 @@ class StoredGradient {
 template <class R>
 class StatisticsGradient {
  public:
-  static constexpr bool kBranched = true;
-
   StatisticsGradient(const Stencil& stencil, Lanes lanes, const View& x, const View& outputs,
                      const DepthwiseParameters<R>& parameters, const Matrices<R>& line)
       : stencil_(stencil),
@@ -161,7 +143,10 @@ class StatisticsGradient {
         x_(x),
         outputs_(outputs),
         parameters_(parameters),
-        line_(line) {}
+        line_(line),
+        orders_(branch_orders(stencil, line.rows() / 2, 1)) {}
+
+  Prefetcher::Request reads(const Box& box) const { return {x_, Reach(stencil_).around(box)}; }
 
   void prepare(const Box& box) {
     box_ = box;
@@ -178,9 +163,9 @@ class StatisticsGradient {
     const bool first = branch == 0 && group.channel == box_.channels.begin;
     if (first && (real_.pixels() != box_.pixels() || lanes_ == Lanes::kColumns)) clear_tile(tile);
     if (real_.empty()) return tile;
-    Taps<R> taps(stencil_, branch, 1, in_, group, parameters_.weights);
+    Taps<R> taps(stencil_, orders_[branch], in_, group, parameters_.weights);
     const Vec<R> slope = group.pick(line_.row(2 * branch));
-    for (int i = 0; i < taps.count; ++i) taps.weights[i] *= slope;
+    for (int i = 0; i < taps.order.count; ++i) taps.weights[i] *= slope;
     filter_box(stencil_, group, taps, in_, group.pick(line_.row(2 * branch + 1)), false,
                every_nth(tile, stencil_.stride_y, stencil_.stride_x), real_);
     return tile;
@@ -192,6 +177,7 @@ class StatisticsGradient {
   const View &x_, &outputs_;
   const DepthwiseParameters<R>& parameters_;
   const Matrices<R>& line_;
+  const std::vector<TapOrder> orders_;
   Scratch input_, output_;
   Box box_, real_;
   Tile<R> in_;
@@ -207,13 +193,14 @@ void depthwise_backward(int threads, const Stencil& stencil, const View& grad, c
   const bool bias_apart = grad_bias && !(others && tiles_cover_outputs(stencil));
   if (bias_apart) sum_channels(threads, grad, grad_bias);
   if (!others) return;
+  const View bias_here = bias_apart ? View{} : grad_bias;
+  const BackwardTensors tensors{x, carry, grad_x, grad_weight, bias_here, grad_affine};
+  if (try_direct_backward(threads, stencil, grad, weight, affine, tensors)) return;
   with_real_type(x.dtype, [&](auto real) {
     using R = decltype(real);
     const DepthwiseParameters<R> parameters(weight, false, {}, affine);
-    Backward<R> backward(threads, stencil, parameters, {x, carry, grad_x, grad_weight, grad_affine},
-                         1, 1);
-    backward.template run<StoredGradient<R>>(bias_apart ? View{} : grad_bias, stencil,
-                                             backward.lanes, grad);
+    Backward<R> backward(threads, stencil, parameters, tensors, {TapOrder(stencil, -1, -1)}, 1);
+    backward.template run<StoredGradient<R>>(stencil, backward.lanes, grad);
   });
 }
 
@@ -236,10 +223,12 @@ void moments_backward(int threads, const Stencil& stencil, const View& grad, con
             static_cast<R>(grad.at<R>(0, b)[c] / count - double{slope} * moments.at<R>(0, b)[c]);
       }
     }
-    Backward<R> backward(threads, stencil, parameters, {x, carry, grad_x, grad_weight, grad_affine},
-                         static_cast<int>(branches), 2);
-    backward.template run<StatisticsGradient<R>>({}, stencil, backward.lanes, x, outputs,
-                                                 parameters, line);
+    const View no_bias;
+    const BackwardTensors tensors{x, carry, grad_x, grad_weight, no_bias, grad_affine};
+    Backward<R> backward(threads, stencil, parameters, tensors,
+                         branch_orders(stencil, branches, -1), 2);
+    backward.template run<StatisticsGradient<R>>(stencil, backward.lanes, x, outputs, parameters,
+                                                 line);
   });
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "prefetch.h"
+
 namespace pdconv::cpu {
 namespace {
 
@@ -24,6 +26,7 @@ PDCONV_INLINE void multiply_patch(const Product<R>& p, Index row, Index column) 
   for (Index term = 0; term < p.term_count; ++term) {
     const R* a = p.a + p.terms[term].a + row * a_row;
     const R* b = p.b + p.terms[term].b + column;
+#pragma GCC unroll 2
     for (Index k = depth; k > 0; --k, a += a_depth, b += b_depth) {
       Vec<R> weights[Vectors];
       PDCONV_UNROLL
@@ -66,9 +69,16 @@ PDCONV_INLINE void multiply_patch(const Product<R>& p, Index row, Index column) 
 
 template <class R, int Rows, int Vectors>
 __attribute__((noinline)) void multiply_rows(const Product<R>& p, Index row, Index column) {
-  for (; row + Rows <= p.rows; row += Rows) multiply_patch<R, Rows, Vectors>(p, row, column);
+  Prefetcher* const prefetcher = Prefetcher::current();
+  // Leave a remainder that patches one row shorter divide, as much shorter ones run slower.
+  const Index rows = p.rows - row, shorter = (Rows - rows % Rows) % Rows * (Rows - 1);
+  for (const Index end = p.rows - (shorter <= rows ? shorter : rows % Rows); row < end;
+       row += Rows) {
+    if (prefetcher) prefetcher->advance(Rows * Vectors * p.depth * p.term_count);
+    multiply_patch<R, Rows, Vectors>(p, row, column);
+  }
   if constexpr (Rows > 1) {
-    if (row < p.rows) multiply_rows<R, (Rows > 4 ? 4 : Rows - 1), Vectors>(p, row, column);
+    if (row < p.rows) multiply_rows<R, Rows - 1, Vectors>(p, row, column);
   }
 }
 

@@ -12,7 +12,7 @@ using Bytes = typename VectorOf<uint8_t, kLanes<R>>::type;
 template <class R>
 PDCONV_INLINE void store_bytes(uint8_t* target, Index stride, Mask<R> values, int count) {
   const Bytes<R> bytes = __builtin_convertvector(values, Bytes<R>);
-#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+#if PDCONV_MASK_REGISTERS
   if constexpr (sizeof bytes == 16) {
     if (stride == 1) return _mm_mask_storeu_epi8(target, (1u << count) - 1, (__m128i)bytes);
   }
@@ -23,7 +23,7 @@ PDCONV_INLINE void store_bytes(uint8_t* target, Index stride, Mask<R> values, in
 
 template <class R>
 PDCONV_INLINE Mask<R> load_bytes(const uint8_t* source, Index stride, int count) {
-#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+#if PDCONV_MASK_REGISTERS
   if constexpr (kLanes<R> == 16) {
     const unsigned lanes = (1u << count) - 1;
     if (stride == 1)
@@ -50,13 +50,16 @@ PDCONV_INLINE void for_each_window(const Tile<R> large, const Tile<R> small, con
     R* corner = large.at(0, 2 * y, 2 * box.columns.begin);
     R* value = small.at(0, y, box.columns.begin);
     uint8_t* winner = winners.at<uint8_t>(box.n, box.channels.begin, 0, y, box.columns.begin);
+    const auto visit = [&](Index c, int lanes) PDCONV_INLINE_LAMBDA {
+      R* const places[4] = {corner + c, corner + c + large.pixel, corner + c + large.row,
+                            corner + c + large.row + large.pixel};
+      body(places, value + c, winner + c * channel_stride, lanes);
+    };
+
     for (Index x = box.columns.size(); x > 0; --x) {
-      for (Index c = 0; c < channels; c += kLanes<R>) {
-        R* const places[4] = {corner + c, corner + c + large.pixel, corner + c + large.row,
-                              corner + c + large.row + large.pixel};
-        body(places, value + c, winner + c * channel_stride,
-             static_cast<int>(std::min<Index>(kLanes<R>, channels - c)));
-      }
+      Index c = 0;
+      for (; c + kLanes<R> <= channels; c += kLanes<R>) visit(c, kLanes<R>);
+      if (c < channels) visit(c, static_cast<int>(channels % kLanes<R>));
       corner += 2 * large.pixel, value += small.pixel, winner += column_stride;
     }
   }
@@ -81,29 +84,32 @@ void clear_box(const View& view, const Box& box) {
 template <class R>
 void pool_tile(const Tile<R>& in, const Tile<R>& out, const View& winners) {
   const Index stride = winners.stride[kChannel];
-  for_each_window(in, out, winners, [=](R* const* places, R* value, uint8_t* winner, int lanes) {
-    Vec<R> best = load(places[0], lanes);
-    Mask<R> index = {};
-    PDCONV_UNROLL
-    for (int i = 1; i < 4; ++i) {
-      const Vec<R> next = load(places[i], lanes);
-      index = next > best ? Mask<R>{} + i : index, best = next > best ? next : best;
-      index = next != next ? Mask<R>{} + i : index, best = next != next ? next : best;
-    }
-    store(value, best, lanes);
-    store_bytes<R>(winner, stride, index, lanes);
-  });
+  for_each_window(in, out, winners,
+                  [=](R* const* places, R* value, uint8_t* winner, int lanes) PDCONV_INLINE_LAMBDA {
+                    Vec<R> best = load(places[0], lanes);
+                    Mask<R> index = {};
+                    PDCONV_UNROLL
+                    for (int i = 1; i < 4; ++i) {
+                      const Vec<R> next = load(places[i], lanes);
+                      index = next > best ? Mask<R>{} + i : index, best = next > best ? next : best;
+                      index = next != next ? Mask<R>{} + i : index,
+                      best = next != next ? next : best;
+                    }
+                    store(value, best, lanes);
+                    store_bytes<R>(winner, stride, index, lanes);
+                  });
 }
 
 template <class R>
 void unpool_tile(const Tile<R>& grad, const View& winners, const Tile<R>& out) {
   const Index stride = winners.stride[kChannel];
-  for_each_window(out, grad, winners, [=](R* const* places, R* value, uint8_t* winner, int lanes) {
-    const Vec<R> g = load(value, lanes);
-    const Mask<R> index = load_bytes<R>(winner, stride, lanes);
-    PDCONV_UNROLL
-    for (int i = 0; i < 4; ++i) store(places[i], index == i ? g : Vec<R>{}, lanes);
-  });
+  for_each_window(out, grad, winners,
+                  [=](R* const* places, R* value, uint8_t* winner, int lanes) PDCONV_INLINE_LAMBDA {
+                    const Vec<R> g = load(value, lanes);
+                    const Mask<R> index = load_bytes<R>(winner, stride, lanes);
+                    PDCONV_UNROLL
+                    for (int i = 0; i < 4; ++i) store(places[i], index == i ? g : Vec<R>{}, lanes);
+                  });
 }
 
 template void pool_tile(const Tile<float>&, const Tile<float>&, const View&);

@@ -15,6 +15,12 @@
 #define PDCONV_INLINE inline __attribute__((always_inline))
 #define PDCONV_INLINE_LAMBDA __attribute__((always_inline))
 #define PDCONV_UNROLL _Pragma("GCC unroll 32")
+// Sanitised builds avoid masked instructions, which AddressSanitizer cannot see.
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+#define PDCONV_MASK_REGISTERS 1
+#else
+#define PDCONV_MASK_REGISTERS 0
+#endif
 
 namespace pdconv::cpu {
 
@@ -160,6 +166,45 @@ PDCONV_INLINE Stored<T> narrow(Vec<RealOf<T>> v) {
   }
 }
 
+#if PDCONV_MASK_REGISTERS
+template <class T>
+PDCONV_INLINE Vec<RealOf<T>> load_masked(const T* source, __mmask16 lanes) {
+  if constexpr (sizeof(T) == 2) {
+    return widen<T>((Shorts)_mm256_maskz_loadu_epi16(lanes, source));
+  } else if constexpr (sizeof(T) == 4) {
+    return _mm512_maskz_loadu_ps(lanes, source);
+  } else {
+    return _mm512_maskz_loadu_pd(lanes, source);
+  }
+}
+
+template <class T>
+PDCONV_INLINE void store_masked(T* target, Vec<RealOf<T>> v, __mmask16 lanes) {
+  if constexpr (sizeof(T) == 2) {
+    _mm256_mask_storeu_epi16(target, lanes, (__m256i)narrow<T>(v));
+  } else if constexpr (sizeof(T) == 4) {
+    _mm512_mask_storeu_ps(target, lanes, v);
+  } else {
+    _mm512_mask_storeu_pd(target, lanes, v);
+  }
+}
+#endif
+
+template <class T>
+PDCONV_INLINE Vec<RealOf<T>> load_lanes(const T* source, int begin, int end) {
+  Stored<T> v = {};
+  PDCONV_UNROLL
+  for (int i = 0; i < kLanes<RealOf<T>>; ++i) {
+    if (i < begin || i >= end) continue;
+    if constexpr (sizeof(T) == 2) {
+      v[i] = source[i].bits;
+    } else {
+      v[i] = source[i];
+    }
+  }
+  return widen<T>(v);
+}
+
 // Trades the off-diagonal blocks, S lanes wide, between two rows.
 template <class R, int S, int... I>
 PDCONV_INLINE void trade_blocks(Vec<R>& a, Vec<R>& b, std::integer_sequence<int, I...>) {
@@ -195,20 +240,11 @@ PDCONV_INLINE void store(T* target, Vec<RealOf<T>> v) {
   }
 }
 
-// Reads `count` elements, 0 to kLanes, and fills the other lanes with zero. Sanitised builds avoid
-// masked instructions, which AddressSanitizer cannot see.
+// Reads `count` elements, 0 to kLanes, and fills the other lanes with zero.
 template <class T>
 PDCONV_INLINE Vec<RealOf<T>> load(const T* source, int count) {
-  using Stored = detail::Stored<T>;
-#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
-  const unsigned lanes = (1u << count) - 1;
-  if constexpr (sizeof(T) == 2) {
-    return detail::widen<T>((Stored)_mm256_maskz_loadu_epi16(lanes, source));
-  } else if constexpr (sizeof(T) == 4) {
-    return _mm512_maskz_loadu_ps(lanes, source);
-  } else {
-    return _mm512_maskz_loadu_pd(lanes, source);
-  }
+#if PDCONV_MASK_REGISTERS
+  return detail::load_masked(source, (1u << count) - 1);
 #else
   if (count == kLanes<RealOf<T>>) return load(source);
 #if defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
@@ -216,24 +252,15 @@ PDCONV_INLINE Vec<RealOf<T>> load(const T* source, int count) {
     return _mm256_maskload_ps(source, (__m256i)first_lanes<float>(count));
   }
 #endif
-  Stored v = {};
-  std::memcpy(&v, source, count * sizeof(T));
-  return detail::widen<T>(v);
+  return detail::load_lanes(source, 0, count);
 #endif
 }
 
 // Writes the first `count` lanes.
 template <class T>
 PDCONV_INLINE void store(T* target, Vec<RealOf<T>> v, int count) {
-#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
-  const unsigned lanes = (1u << count) - 1;
-  if constexpr (sizeof(T) == 2) {
-    _mm256_mask_storeu_epi16(target, lanes, (__m256i)detail::narrow<T>(v));
-  } else if constexpr (sizeof(T) == 4) {
-    _mm512_mask_storeu_ps(target, lanes, v);
-  } else {
-    _mm512_mask_storeu_pd(target, lanes, v);
-  }
+#if PDCONV_MASK_REGISTERS
+  detail::store_masked(target, v, (1u << count) - 1);
 #else
   if (count == kLanes<RealOf<T>>) return store(target, v);
   // Copies of fixed sizes compile to plain moves; masked stores are slow before AVX-512.
@@ -246,6 +273,12 @@ PDCONV_INLINE void store(T* target, Vec<RealOf<T>> v, int count) {
     target += piece, from += piece;
   }
 #endif
+}
+
+// Into the second-level cache. The address need not be valid.
+template <class T>
+PDCONV_INLINE void prefetch(const T* base, Index offset) {
+  __builtin_prefetch(base + offset, 0, 2);
 }
 
 template <class T>

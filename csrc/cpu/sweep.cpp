@@ -1,6 +1,6 @@
 #include "sweep.h"
 
-#include <limits>
+#include "prefetch.h"
 
 namespace pdconv::cpu {
 namespace {
@@ -14,112 +14,105 @@ PDCONV_INLINE void with_count(int count, Body&& body) {
   if constexpr (K > 1) with_count<K - 1>(count, body);
 }
 
+// Calls `body(row)` for each run, and lets the prefetcher keep up with `work` for each vector.
+template <class Body>
+PDCONV_INLINE void for_each_run(const Sweep& sweep, int work, Body&& body) {
+  Prefetcher* const prefetcher = Prefetcher::current();
+  for (Index row = 0; row < sweep.rows; ++row) {
+    if (prefetcher) prefetcher->advance(sweep.vectors * work);
+    body(row);
+  }
+}
+
 // Calls `body(lanes)` for each vector of a run. Whole vectors get a loop without masks.
 template <class R, class Body>
-PDCONV_INLINE void along_run(const Sweep& sweep, Body&& body) {
+PDCONV_INLINE void along_run(const Sweep& sweep, const LaneMask<R>& last, Body&& body) {
   const Index whole = sweep.lanes < kLanes<R> ? 0 : sweep.vectors - (sweep.last_lanes < kLanes<R>);
   Index i = 0;
-  for (; i < whole; ++i) body(std::integral_constant<int, kLanes<R>>{});
-  for (; i < sweep.vectors; ++i) body(sweep.last_lanes);
+  for (; i < whole; ++i) body(AllLanes{});
+  for (; i < sweep.vectors; ++i) body(last);
 }
 
-template <class R, class Count>
-PDCONV_INLINE Vec<R> load_lanes(const R* source, Count lanes) {
-  return std::is_same_v<Count, int> ? load(source, lanes) : load(source);
-}
-
-template <class R, class Count>
-PDCONV_INLINE void store_lanes(R* target, Vec<R> value, Count lanes) {
-  std::is_same_v<Count, int> ? store(target, value, lanes) : store(target, value);
-}
-
-template <class R, class Count>
-PDCONV_INLINE Vec<R> keep_lanes(Vec<R> value, Count lanes) {
-  return std::is_same_v<Count, int> ? (first_lanes<R>(lanes) ? value : Vec<R>{}) : value;
+// Feeds `body` the windows of K taps. `start(row)` readies it for a run.
+template <class R, int K, class Body, class Start>
+PDCONV_INLINE void gather(const Sweep sweep, const Index* tap_offsets, const Cursor<R> in, int work,
+                          Body& body, Start&& start) {
+  Index offsets[K];
+  PDCONV_UNROLL
+  for (int k = 0; k < K; ++k) offsets[k] = tap_offsets[k];
+  const LaneMask<R> last{0, sweep.last_lanes};
+  for_each_run(sweep, work, [&](Index row) PDCONV_INLINE_LAMBDA {
+    const R* source = in.at_row(row).data;
+    start(row);
+    along_run(sweep, last, [&](const auto& lanes) PDCONV_INLINE_LAMBDA {
+      Vec<R> window[K];
+      PDCONV_UNROLL
+      for (int k = 0; k < K; ++k)
+        window[k] = load(source + offsets[k]), keep_in_register(window[k]);
+      body(window, lanes);
+      source += in.step;
+    });
+  });
 }
 
 template <class R, int K>
-__attribute__((noinline)) void filter_some(const Sweep sweep, const Index* tap_offsets,
-                                           const Vec<R>* tap_weights, const Cursor<R> in,
-                                           const Vec<R> bias, bool accumulate, bool rectify,
-                                           const Cursor<R> out) {
-  Index offsets[K];
-  Vec<R> weights[K];
-  PDCONV_UNROLL
-  for (int k = 0; k < K; ++k) offsets[k] = tap_offsets[k], weights[k] = tap_weights[k];
-  const Vec<R> floor = splat(rectify ? R{0} : -std::numeric_limits<R>::infinity());
-  for (Index row = 0; row < sweep.rows; ++row) {
-    const R* source = in.data + row * in.row;
-    R* target = out.data + row * out.row;
-    along_run<R>(sweep, [&](auto lanes) PDCONV_INLINE_LAMBDA {
-      // Two chains halve the latency that the processor must look past.
-      Vec<R> sums[2] = {accumulate ? load_lanes(target, lanes) : bias, -Vec<R>{}};
-      PDCONV_UNROLL
-      for (int k = 0; k < K; ++k) sums[k % 2] += weights[k] * load(source + offsets[k]);
-      const Vec<R> total = sums[0] + sums[1];
-      store_lanes(target, floor > total ? floor : total, lanes);
-      source += in.step, target += out.step;
-    });
-  }
+__attribute__((noinline)) void filter_some(const Sweep& sweep, const Taps<R>& taps, int first,
+                                           Cursor<R> in, Vec<R> bias, bool relu, Cursor<R> out) {
+  Filtering<R, K> body(taps.weights + first, bias, first > 0,
+                       relu && first + K == taps.order.count);
+  gather<R, K>(sweep, taps.offsets + first, in, K + 2, body,
+               [&](Index row) { body.out = out.at_row(row); });
 }
 
 template <class R, int K, bool Affine>
-__attribute__((noinline)) void backpropagate_some(const Sweep sweep, const Taps<R>& taps, int first,
-                                                  const Cursor<R> addend, Adjoint<R>& adjoint) {
-  Index offsets[K];
-  Vec<R> weights[K], weight_sums[K];
-  PDCONV_UNROLL
-  for (int k = 0; k < K; ++k) {
-    offsets[k] = taps.offsets[first + k], weights[k] = taps.weights[first + k];
-    weight_sums[k] = adjoint.weight_sums[first + k];
-  }
-  const Cursor<R> grad = adjoint.grad, x = adjoint.x, out = adjoint.grad_x;
-  const Vec<R> scale = adjoint.scale, shift = adjoint.shift;
-  Vec<R> scale_sum = adjoint.scale_sum, shift_sum = adjoint.shift_sum;
-  for (Index row = 0; row < sweep.rows; ++row) {
-    const R *source = grad.data + row * grad.row, *input = x.data + row * x.row;
-    const R* extra = addend.data + row * addend.row;
-    R* target = out.data + row * out.row;
-    along_run<R>(sweep, [&](auto lanes) PDCONV_INLINE_LAMBDA {
-      const Vec<R> raw = load_lanes(input, lanes);
-      const Vec<R> value = Affine ? keep_lanes<R>(raw * scale + shift, lanes) : raw;
-      Vec<R> sums[2] = {-Vec<R>{}, -Vec<R>{}};
-      PDCONV_UNROLL
-      for (int k = 0; k < K; ++k) {
-        Vec<R> g = load(source + offsets[k]);
-        keep_in_register(g);
-        sums[k % 2] += weights[k] * g;
-        weight_sums[k] += value * g;
-      }
-      Vec<R> total = sums[0] + sums[1];
-      if constexpr (Affine) {
-        total = keep_lanes<R>(total, lanes);
-        scale_sum += total * raw, shift_sum += total;
-        total *= scale;
-      }
-      if (extra) total += load_lanes(extra, lanes);
-      if (target) store_lanes(target, total, lanes);
-      source += grad.step, input += x.step, extra += addend.step, target += out.step;
-    });
-  }
-  PDCONV_UNROLL
-  for (int k = 0; k < K; ++k) adjoint.weight_sums[first + k] = weight_sums[k];
-  adjoint.scale_sum = scale_sum, adjoint.shift_sum = shift_sum;
+__attribute__((noinline)) void backpropagate_some(const Sweep& sweep, const Taps<R>& taps,
+                                                  int first, Cursor<R> grad, InputCursors<R> inputs,
+                                                  Sums<R>& sums) {
+  if (first > 0) inputs.addend = inputs.grad_x;
+  Backpropagating<R, K, Affine> body(taps.weights + first, sums.weights + first, sums.affine);
+  gather<R, K>(sweep, taps.offsets + first, grad, 2 * K + 4, body,
+               [&](Index row) { body.at = inputs.at_row(row); });
+  body.finish(sums.weights + first, sums.affine);
+}
+
+// Calls `body(strip, row)` for the grid's part in each run, if it can slide. Returns the taps done.
+template <class R, class Body>
+PDCONV_INLINE int slide_grid(const Sweep& sweep, const Taps<R>& taps, Cursor<R> in, int work,
+                             Body&& body) {
+  if (!taps.order.has_grid || taps.offsets[7] - taps.offsets[4] != in.step) return 0;
+  const Index across = taps.offsets[5] - taps.offsets[4];
+  const LaneMask<R> lanes{0, sweep.lanes};
+  Strip<R> strip{nullptr, sweep.vectors, in.step, {-across, 0, across}, {lanes, lanes, lanes}};
+  for_each_run(sweep, work, [&](Index row) {
+    strip.centre = in.at_row(row).data + taps.offsets[4];
+    body(strip, row);
+  });
+  return 9;
 }
 
 template <class R, class Term>
-PDCONV_INLINE Vec<R> sum_terms(const Sweep& sweep, Cursor<R> in, Term&& term) {
-  // Rotating through four sums hides the latency of an addition.
-  Vec<R> a = {}, b = {}, c = {}, d = {};
-  for (Index row = 0; row < sweep.rows; ++row) {
-    const R* source = in.data + row * in.row;
-    along_run<R>(sweep, [&](auto lanes) PDCONV_INLINE_LAMBDA {
-      const Vec<R> next = a + keep_lanes<R>(term(load_lanes(source, lanes)), lanes);
-      a = b, b = c, c = d, d = next;
+PDCONV_INLINE Vec<R> sum_terms(const Sweep sweep, Cursor<R> in, Term&& term) {
+  // Four sums hide the latency of an addition.
+  Vec<R> sums[4] = {};
+  const LaneMask<R> lanes{0, sweep.lanes}, last{0, sweep.last_lanes};
+  for_each_run(sweep, 2, [&](Index row) PDCONV_INLINE_LAMBDA {
+    const R* source = in.at_row(row).data;
+    const auto add = [&](Vec<R>& total, const LaneMask<R>& mask) PDCONV_INLINE_LAMBDA {
+      total += term(load(source, mask), mask);
       source += in.step;
-    });
-  }
-  return (a + b) + (c + d);
+    };
+    Index left = sweep.vectors;
+    for (; left > 4; left -= 4) {
+      PDCONV_UNROLL
+      for (int i = 0; i < 4; ++i) add(sums[i], lanes);
+    }
+    PDCONV_UNROLL
+    for (int i = 1; i < 4; ++i) {
+      if (left > i) add(sums[i], lanes);
+    }
+    add(sums[0], last);
+  });
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
 }  // namespace
@@ -127,40 +120,48 @@ PDCONV_INLINE Vec<R> sum_terms(const Sweep& sweep, Cursor<R> in, Term&& term) {
 template <class R>
 void filter(const Sweep& sweep, const Taps<R>& taps, Cursor<R> in, Vec<R> bias, bool relu,
             Cursor<R> out) {
-  for (int first = 0; first < taps.count; first += kTapsAtOnce) {
-    const int count = std::min(kTapsAtOnce, taps.count - first);
-    with_count(count, [&](auto k) {
-      filter_some<R, k>(sweep, taps.offsets + first, taps.weights + first, in, bias, first > 0,
-                        relu && first + count == taps.count, out);
-    });
+  const int count = taps.order.count;
+  int first = slide_grid(sweep, taps, in, 9, [&](const Strip<R>& strip, Index row) {
+    filter_strip(strip, taps.weights, bias, relu && count == 9, out.at_row(row));
+  });
+  for (; first < count; first += kTapsAtOnce) {
+    with_count(std::min(kTapsAtOnce, count - first),
+               [&](auto k) { filter_some<R, k>(sweep, taps, first, in, bias, relu, out); });
   }
 }
 
 template <class R>
-void backpropagate(const Sweep& sweep, const Taps<R>& taps, Adjoint<R>& adjoint) {
-  for (int first = 0; first < taps.count; first += kTapsAtOnce) {
-    const Cursor<R> addend = first == 0 ? adjoint.addend : adjoint.grad_x;
-    with_count(std::min(kTapsAtOnce, taps.count - first), [&](auto k) {
-      adjoint.affine ? backpropagate_some<R, k, true>(sweep, taps, first, addend, adjoint)
-                     : backpropagate_some<R, k, false>(sweep, taps, first, addend, adjoint);
+void backpropagate(const Sweep& sweep, const Taps<R>& taps, Cursor<R> grad,
+                   const InputCursors<R>& inputs, Sums<R>& sums) {
+  int first = slide_grid(sweep, taps, grad, 20, [&](const Strip<R>& strip, Index row) {
+    backpropagate_strip(strip, taps.weights, inputs.at_row(row), sums.weights, sums.affine);
+  });
+  for (; first < taps.order.count; first += kTapsAtOnce) {
+    with_count(std::min(kTapsAtOnce, taps.order.count - first), [&](auto k) {
+      sums.affine.present ? backpropagate_some<R, k, true>(sweep, taps, first, grad, inputs, sums)
+                          : backpropagate_some<R, k, false>(sweep, taps, first, grad, inputs, sums);
     });
   }
 }
 
 template <class R>
 Vec<R> sum(const Sweep& sweep, Cursor<R> in) {
-  return sum_terms(sweep, in, [](Vec<R> v) { return v; });
+  return sum_terms(sweep, in, [](Vec<R> v, const auto&) { return v; });
 }
 
 template <class R>
 Vec<R> sum_of_squares(const Sweep& sweep, Cursor<R> in, Vec<R> centre) {
-  return sum_terms(sweep, in, [=](Vec<R> v) { return (v - centre) * (v - centre); });
+  return sum_terms(sweep, in, [=](Vec<R> v, const auto& lanes) {
+    const Vec<R> distance = lanes.keep(v - centre);
+    return distance * distance;
+  });
 }
 
-#define PDCONV_INSTANTIATE(R)                                                             \
-  template void filter(const Sweep&, const Taps<R>&, Cursor<R>, Vec<R>, bool, Cursor<R>); \
-  template void backpropagate(const Sweep&, const Taps<R>&, Adjoint<R>&);                 \
-  template Vec<R> sum(const Sweep&, Cursor<R>);                                           \
+#define PDCONV_INSTANTIATE(R)                                                                  \
+  template void filter(const Sweep&, const Taps<R>&, Cursor<R>, Vec<R>, bool, Cursor<R>);      \
+  template void backpropagate(const Sweep&, const Taps<R>&, Cursor<R>, const InputCursors<R>&, \
+                              Sums<R>&);                                                       \
+  template Vec<R> sum(const Sweep&, Cursor<R>);                                                \
   template Vec<R> sum_of_squares(const Sweep&, Cursor<R>, Vec<R>);
 PDCONV_INSTANTIATE(float)
 PDCONV_INSTANTIATE(double)

@@ -1,16 +1,10 @@
 // The depthwise arithmetic: loops over runs of vectors, whatever their lanes stand for.
 #pragma once
 
+#include "slide.h"
 #include "tile.h"
 
 namespace pdconv::cpu {
-
-// The next vector is `step` on, and the next run starts `row` after this one.
-template <class R>
-struct Cursor {
-  R* data = nullptr;
-  Index step = 0, row = 0;
-};
 
 struct Sweep {
   Index rows, vectors;
@@ -62,28 +56,27 @@ struct Group {
 
 template <class R, class Body>
 PDCONV_INLINE void for_each_group(Lanes lanes, Range channels, Body&& body) {
-  for (Index c = channels.begin; c < channels.end; c += kLanes<R>) {
-    body(Group<R>{lanes, c, static_cast<int>(std::min<Index>(kLanes<R>, channels.end - c))});
+  const Index step = lanes == Lanes::kChannels ? kLanes<R> : 1;
+  for (Index c = channels.begin; c < channels.end; c += step) {
+    body(Group<R>{lanes, c, static_cast<int>(std::min(step, channels.end - c))});
   }
 }
 
-// Some taps, as offsets in a tile and a group's weights.
+// A branch's taps, as offsets in a tile and a group's weights.
 template <class R>
 struct Taps {
-  int count = 0;
-  int index[kMaxTaps];  // in the stencil
-  Index offsets[kMaxTaps];
-  Vec<R> weights[kMaxTaps];
+  const TapOrder& order;
+  Index offsets[kMaxTaps + 1];
+  Vec<R> weights[kMaxTaps + 1];
 
-  // The taps of one branch, or of all for -1. `direction` is -1 to go against them.
-  Taps(const Stencil& stencil, int branch, int direction, const Tile<R>& tile,
-       const Group<R>& group, const Matrices<R>& packed) {
-    const R* matrix = packed.data() + std::max(branch, 0) * packed.matrix_size();
-    for (int k = 0; k < stencil.count; ++k) {
-      if (branch >= 0 && !(stencil.readers[k] >> branch & 1)) continue;
-      index[count] = k;
-      offsets[count] = direction * tile.offset(stencil.taps[k]);
-      weights[count++] = group.pick(matrix + k * packed.pitch());
+  Taps(const Stencil& stencil, const TapOrder& branch, const Tile<R>& tile, const Group<R>& group,
+       const Matrices<R>& packed)
+      : order(branch) {
+    const R* matrix = packed.data() + order.branch * packed.matrix_size();
+    for (int i = 0; i < order.count; ++i) {
+      const int k = order.index[i];
+      offsets[i] = order.direction * tile.offset(k < 0 ? order.centre : stencil.taps[k]);
+      weights[i] = group.pick(k < 0 ? nullptr : matrix + k * packed.pitch());
     }
   }
 };
@@ -94,17 +87,15 @@ void filter(const Sweep& sweep, const Taps<R>& taps, Cursor<R> in, Vec<R> bias, 
             Cursor<R> out);
 
 template <class R>
-struct Adjoint {
-  Cursor<R> grad, x, addend, grad_x;  // the last two may be absent, or the same
-  bool affine = false;
-  Vec<R> scale, shift;
-  // These grow: one for each tap, and then the affine's gradient.
-  Vec<R> weight_sums[kMaxTaps], scale_sum = {}, shift_sum = {};
+struct Sums {
+  Vec<R> weights[kMaxTaps + 1];
+  AffineSums<R> affine;
 };
 
 // The backward of `filter` at its input pixels, with `taps` reversed: all gradients in one pass.
 template <class R>
-void backpropagate(const Sweep& sweep, const Taps<R>& taps, Adjoint<R>& adjoint);
+void backpropagate(const Sweep& sweep, const Taps<R>& taps, Cursor<R> grad,
+                   const InputCursors<R>& inputs, Sums<R>& sums);
 
 // By lane, the sum of the values, and that of their squared distances from `centre`.
 template <class R>

@@ -113,6 +113,8 @@ class Window {
     direct_ = same_type && (view.stride[along] == 1 || view.size[along] == 1);
   }
 
+  bool direct() const { return direct_; }
+
   // An absent tensor gives an absent tile.
   Tile<R> open(const Box& box) {
     if (!view_) return tile_ = {};
@@ -169,6 +171,7 @@ class Matrices {
 
   R* data() const { return data_; }
   R* row(Index r) const { return data_ ? data_ + r * pitch_ : nullptr; }
+  Index rows() const { return rows_; }
   Index pitch() const { return pitch_; }
   Index matrix_size() const { return rows_ * pitch_; }
   Index size() const { return depth_ * matrix_size(); }

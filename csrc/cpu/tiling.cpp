@@ -9,14 +9,15 @@
 namespace pdconv::cpu {
 namespace {
 
-// Half of a core's second-level cache. Weights and the streams in and out need the rest.
+// A third of a core's second-level cache. The next tile, the weights and the results need the
+// rest.
 Index tile_budget() {
   static const Index budget = [] {
     Index cache = 0;
 #ifdef _SC_LEVEL2_CACHE_SIZE
     cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
 #endif
-    return std::clamp<Index>(cache, 512 << 10, 1 << 20) / 2;
+    return std::clamp<Index>(cache, 512 << 10, 1 << 20) / 3;
   }();
   return budget;
 }

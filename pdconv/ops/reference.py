@@ -97,8 +97,10 @@ def _convolve_window(
     x: Tensor, kernel: Tensor, bias: Tensor | None, window: Window, stencil: Stencil, groups: int
 ) -> Tensor:
     padding = window.padding(stencil)
-    if stencil.replicate_time:
-        x = F.pad(x, (0, 0, 0, 0, *padding[0]), mode="replicate")
+    # oneDNN's bf16 weight gradient is wrong for two frames that it pads itself.
+    if stencil.replicate_time or (x.dim() == 5 and x.dtype == torch.bfloat16 and any(padding[0])):
+        mode = "replicate" if stencil.replicate_time else "constant"
+        x = F.pad(x, (0, 0, 0, 0, *padding[0]), mode=mode)
         padding[0] = (0, 0)
     axes = x.dim() - 2
     padding = padding[-axes:]

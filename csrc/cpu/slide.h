@@ -1,0 +1,42 @@
+// The 3x3 footprint: a window that slides in registers, so that each output loads three vectors.
+#pragma once
+
+#include "arithmetic.h"
+#include "lanes.h"
+#include "stencil.h"
+
+namespace pdconv::cpu {
+
+// A branch's taps, with those first that make a 3x3 of adjacent pixels.
+struct TapOrder {
+  int branch, direction, count = 0;
+  int index[kMaxTaps + 1];  // in the stencil; -1 for a grid's missing centre
+  bool has_grid = false;    // if so it runs across, along `across`, and then along the columns
+  Tap centre = {}, across = {};
+
+  // `chosen` is a branch, or -1 for all taps. `sign` is -1 to go against them.
+  TapOrder(const Stencil& stencil, int chosen, int sign);
+};
+
+// A run of windows. A window's vector 3 * i + j is at centre + (i - 1) * step + across[j], in the
+// lanes of masks[j]. Zeros stand for what lies before the run, or after it, unless it has that.
+template <class T>
+struct Strip {
+  const T* centre;
+  Index count, step, across[3];
+  LaneMask<RealOf<T>> masks[3] = {};
+  bool has_before = true, has_after = true;
+  Index ahead = 0;  // if not 0, each access also prefetches this many elements further on
+};
+
+// The output has the lanes of masks[1].
+template <class T>
+void filter_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights, Vec<RealOf<T>> bias,
+                  bool relu, Cursor<T> out);
+
+template <class T>
+void backpropagate_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights,
+                         const InputCursors<T>& inputs, Vec<RealOf<T>>* weight_sums,
+                         AffineSums<RealOf<T>>& affine);
+
+}  // namespace pdconv::cpu
