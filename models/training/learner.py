@@ -12,6 +12,7 @@ from ..networks.network import Network
 from ..runtime import frame_logits
 from .batches import Batch
 from .losses import total_loss
+from .optimizers import KernelMuon, make_optimizers
 from .recipes import Recipe
 from .world import World
 
@@ -29,25 +30,30 @@ class Learner:
         self._logits = [p for name, p in network.named_parameters() if name.endswith(".logits")]
         self._dtype = _compute_dtype(recipe.precision, world.device)
         self._scaler = torch.amp.GradScaler(world.device.type, enabled=self._dtype == torch.float16)
-        self._optimizer = _make_optimizer(network, recipe)
+        self._optimizers = make_optimizers(network, recipe)
 
     def learn(self, batch: Batch, rate: float, freeze_logits: bool) -> float:
         """Takes one step and returns its loss. A non-finite loss raises before the update."""
         images, masks = batch.unpack(self.world.device)
         loss = total_loss(self.recipe.loss, self._forward(self._synchronised, batch, images), masks)
-        self._optimizer.zero_grad()
+        for parameter in self._parameters:
+            parameter.grad = None
         self._scaler.scale(loss).backward()
         mean_loss = self.world.mean(loss)
         if not math.isfinite(mean_loss):
             raise self.divergence(f"the loss is {mean_loss}")
         for logits in self._logits if freeze_logits else ():
             logits.grad = None
+        for optimizer in self._optimizers.values():
+            if isinstance(optimizer, KernelMuon):
+                optimizer.take_gradients()
+            self._scaler.unscale_(optimizer)
         if self.recipe.clip_norm:
-            self._scaler.unscale_(self._optimizer)
             nn.utils.clip_grad_norm_(self._parameters, self.recipe.clip_norm, foreach=True)
-        for group in self._optimizer.param_groups:
-            group["lr"] = rate * group["share"]
-        self._scaler.step(self._optimizer)
+        for optimizer in self._optimizers.values():
+            for group in optimizer.param_groups:
+                group["lr"] = rate * group["share"]
+            self._scaler.step(optimizer)
         self._scaler.update()
         self.step += 1
         if self.recipe.average:
@@ -101,7 +107,7 @@ class Learner:
             part.load_state_dict(state[name])
 
     def _parts(self) -> list[tuple[str, Any]]:
-        parts = [("network", self.network), ("optimizer", self._optimizer)]
+        parts = [("network", self.network), *self._optimizers.items()]
         parts += [("scaler", self._scaler)] if self._scaler.is_enabled() else []
         return parts + ([("average", self.result)] if self.recipe.average else [])
 
@@ -110,19 +116,3 @@ def _compute_dtype(precision: str, device: torch.device) -> torch.dtype | None:
     if precision == "auto" and device.type == "cuda":
         precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
-
-
-def _make_optimizer(network: Network, recipe: Recipe) -> torch.optim.Optimizer:
-    decoupled = recipe.optimizer == "adamw"
-    backbone = set(network.backbone.parameters())
-    groups: dict[tuple[float, float], list[Tensor]] = {}
-    for name, parameter in network.named_parameters():
-        is_kernel = parameter.ndim > 1 and not name.endswith(".logits")
-        decay = recipe.weight_decay if is_kernel or not decoupled else 0.0
-        share = recipe.backbone_rate if parameter in backbone else 1.0
-        groups.setdefault((share, decay), []).append(parameter)
-    return (torch.optim.AdamW if decoupled else torch.optim.Adam)(
-        [{"params": p, "share": share, "weight_decay": wd} for (share, wd), p in groups.items()],
-        betas=(0.9, recipe.beta2),
-        fused=True,
-    )

@@ -25,7 +25,11 @@ class Recipe:
         "auto", "auto is mixed on a GPU, fp32 on a CPU", choices=("auto", "fp32", "bf16", "fp16")
     )
 
-    optimizer: str = _setting("adam", "adamw decays only kernels", choices=("adam", "adamw"))
+    optimizer: str = _setting(
+        "adam",
+        "adamw decays only kernels; muon is adamw with Muon for the wide ones",
+        choices=("adam", "adamw", "muon"),
+    )
     lr: float = _setting(1e-3, "the peak learning rate")
     beta2: float = _setting(0.999, "Adam's second beta", within=(0, 1))
     weight_decay: float = _setting(0.0, "weight decay")

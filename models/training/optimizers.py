@@ -1,0 +1,59 @@
+"""The optimisers that a recipe names. Each group has a "share" of the learning rate."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..networks.network import Network
+from .recipes import Recipe
+
+# Thinner kernels, such as depthwise ones, have no directions worth orthogonalising.
+MUON_MIN_RANK = 16
+
+
+def make_optimizers(network: Network, recipe: Recipe) -> dict[str, torch.optim.Optimizer]:
+    """By their names in a checkpoint."""
+    decoupled = recipe.optimizer != "adam"
+    backbone = set(network.backbone.parameters())
+    groups: dict[tuple[bool, float, float], list[Tensor]] = {}
+    for name, parameter in network.named_parameters():
+        is_kernel = parameter.ndim > 1 and not name.endswith(".logits")
+        rank = min(len(parameter), parameter[0].numel())
+        orthogonalised = recipe.optimizer == "muon" and rank >= MUON_MIN_RANK
+        decay = recipe.weight_decay if is_kernel or not decoupled else 0.0
+        share = recipe.backbone_rate if parameter in backbone else 1.0
+        groups.setdefault((orthogonalised, share, decay), []).append(parameter)
+
+    def chosen(orthogonalised: bool) -> list[dict[str, Any]]:
+        return [
+            {"params": parameters, "share": share, "weight_decay": decay}
+            for (kind, share, decay), parameters in groups.items()
+            if kind == orthogonalised
+        ]
+
+    adam = torch.optim.AdamW if decoupled else torch.optim.Adam
+    optimizers: dict[str, torch.optim.Optimizer] = {
+        "optimizer": adam(chosen(False), betas=(0.9, recipe.beta2), fused=True)
+    }
+    if chosen(True):
+        optimizers["muon"] = KernelMuon(chosen(True))
+    return optimizers
+
+
+class KernelMuon(torch.optim.Muon):
+    """PyTorch's Muon, which takes only matrices, on matrix views of convolution kernels."""
+
+    def __init__(self, groups: list[dict[str, Any]]) -> None:
+        self._kernels = {
+            kernel.detach().view(len(kernel), -1): kernel
+            for group in groups
+            for kernel in group["params"]
+        }
+        views = iter(self._kernels)
+        groups = [group | {"params": [next(views) for _ in group["params"]]} for group in groups]
+        super().__init__(groups, adjust_lr_fn="match_rms_adamw")
+
+    def take_gradients(self) -> None:
+        for view, kernel in self._kernels.items():
+            view.grad = None if kernel.grad is None else kernel.grad.view_as(view)
