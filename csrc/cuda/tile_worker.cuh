@@ -114,11 +114,11 @@ struct TileWorker {
   }
 
   // Calls `body(row)` for each strip of the thread's column.
-  template <class Body>
+  template <int kHeight = kStrip, class Body>
   __device__ __forceinline__ void for_each_strip(Body body) const {
     if (!active) return;
 #pragma unroll 1
-    for (int row = 0; row < plan.rows; row += kStrip) body(row);
+    for (int row = 0; row < plan.rows; row += kHeight) body(row);
   }
 
   __device__ __forceinline__ float* cell(const Region& region, int pitch, int row) const {
@@ -205,10 +205,12 @@ struct TileWorker {
         });
       }
     }
-    for_each_strip([&](int row) {
-      const Window<Footprint> window(y(row), kYPitch, plan.y.column_step);
+    // Beside every branch's sums, a wide window has registers for only two rows.
+    constexpr int kHeight = kPass == Pass::kMomentsBackward && kMiddle > 1 ? 2 : kStrip;
+    for_each_strip<kHeight>([&](int row) {
+      const Window<Footprint, kHeight> window(y(row), kYPitch, plan.y.column_step);
 #pragma unroll
-      for (int i = 0; i < kStrip; ++i) gather(row + i, window.values + i);
+      for (int i = 0; i < kHeight; ++i) gather(row + i, window.values + i);
     });
   }
 };

@@ -10,8 +10,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ..stencil import constant_when_compiled
 from .cuda_deform import DeformOnCuda
 from .interface import Kernels
+from .precision import convolutions_use_tf32
+
+_PRODUCTS = ("dense", "block")
+# Past these widths the work is bound by the tensor cores, where cuDNN is at its best.
+_MAX_WIDTH, _MAX_NARROW_WIDTH = 256, 64
 
 
 class CudaKernels(DeformOnCuda):
@@ -22,21 +28,49 @@ class CudaKernels(DeformOnCuda):
         for name, kernel in vars(module).items():
             if not name.startswith("_"):
                 setattr(self, name, partial(self._launch, kernel))
+        for operator in _PRODUCTS:
+            for name in (f"{operator}_forward", f"{operator}_backward"):
+                setattr(self, name, partial(self._launch, partial(_run_triton, name)))
 
     def refusal(self, operator: str, x: Tensor) -> str | None:
-        if not hasattr(self, f"{operator}_forward"):
-            return f"there is no GPU kernel for {operator}"
-        return None
+        return _products_refusal(x.get_device()) if operator in _PRODUCTS else None
 
     def beats_vendor(self, operator: str, x: Tensor, out_channels: int, taps: int) -> bool:
-        return False
+        if x.dtype == torch.float64 or (x.dtype == torch.float32 and not convolutions_use_tf32()):
+            return False  # without tensor cores, ours are only right
+        narrow, wide = min(x.shape[1], out_channels), max(x.shape[1], out_channels)
+        return wide <= _MAX_WIDTH and (operator == "block" or narrow <= _MAX_NARROW_WIDTH)
 
     def _launch(self, kernel: Callable[..., None], *arguments: Any) -> None:
-        """Runs a C++ entry point on the current stream of its tensors' device."""
+        """Runs an entry point on the current stream of its tensors' device."""
         device = next(x for x in arguments if isinstance(x, Tensor)).get_device()
         with torch.cuda.device(device):
             stream = torch._C._cuda_getCurrentRawStream(device)
             kernel(device, _multiprocessors(device), stream, _scratch, *arguments)
+
+
+def _run_triton(name: str, device: int, multiprocessors: int, *arguments: Any) -> None:
+    from . import triton  # only now, as importing Triton is slow
+
+    # Triton finds the stream, and takes its scratch memory as tensors.
+    getattr(triton, name)(multiprocessors, *arguments[2:])
+
+
+@constant_when_compiled
+def _products_refusal(device: int) -> str | None:
+    if not _has_triton():
+        return "Triton is not installed"
+    if device >= 0 and _capability(device) < (8, 0):
+        return "Triton uses tensor cores only from compute capability 8.0 on"
+    return None
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+_capability = cache(torch.cuda.get_device_capability)
 
 
 @cache

@@ -48,11 +48,14 @@ def gradients(output, grad, *inputs):
     return [None if x is None else next(found) for x in inputs]
 
 
-def assert_close(results, expected, precision=None):
-    """To a few roundings of the largest value, in each result's dtype or else in `precision`."""
+def assert_close(results, expected, precision=None, products=1):
+    """To a few roundings of the largest value, in each result's dtype or else in `precision`.
+
+    `products` says how many in a row have had their operands rounded to 16 bits.
+    """
     for result, value in zip(results, expected, strict=True):
         if result is not None:
             dtype = precision or result.dtype
-            roundings = 1 if dtype.itemsize == 2 else 64
+            roundings = products if dtype.itemsize == 2 else 64
             tolerance = roundings * torch.finfo(dtype).eps * max(value.abs().max().item(), 0.01)
             torch.testing.assert_close(result.cpu().double(), value, rtol=0, atol=tolerance)

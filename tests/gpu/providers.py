@@ -30,6 +30,11 @@ class EmulatedKernels(CudaKernels):
     # So few that small inputs already make blocks loop.
     multiprocessors = 2
 
+    def refusal(self, operator, x):
+        if HAS_GPU and operator in ("dense", "block"):
+            pytest.skip("beside a GPU, Triton compiles and does not interpret")
+        return super().refusal(operator, x)
+
     def _launch(self, kernel, *arguments):
         kernel(self.device, self.multiprocessors, 0, self.scratch, *arguments)
 
@@ -70,9 +75,8 @@ def provider(request, monkeypatch):
         monkeypatch.setitem(REGISTRY, "cpu", emulated_kernels())
     elif request.param == "cpu" and builds.SANITIZED:
         monkeypatch.setitem(REGISTRY, "cpu", _sanitized_cpu_kernels())
-    elif request.param == "cuda":
+    if request.param != "cpu":
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
     for operator in Operator.__subclasses__():
         monkeypatch.setattr(operator, "forward", _poisoning(operator.forward))
         monkeypatch.setattr(operator, "backward", _poisoning(operator.backward))

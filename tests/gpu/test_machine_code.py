@@ -3,16 +3,11 @@
 import os
 import re
 import shutil
-import subprocess
 from importlib.util import find_spec
 
 import pytest
 
-
-def cuobjdump(*arguments):
-    tool = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path
-    environment = os.environ | {"NVDISASM_PATH": os.path.dirname(tool)}
-    return subprocess.check_output([tool, *arguments], text=True, env=environment)
+from .machine_code import cuobjdump
 
 
 @pytest.fixture(scope="module")

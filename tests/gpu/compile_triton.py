@@ -1,0 +1,97 @@
+"""Compiles the Triton kernels without a GPU, as the operators would launch them.
+
+Prints what their machine code holds, as JSON. A process that interprets Triton cannot compile it,
+so this is a program: `python -m tests.gpu.compile_triton ARCHITECTURE CASE...`, where a case is
+`operator,channels,outputs,dtype,layout`.
+"""
+
+import json
+import re
+import sys
+from tempfile import NamedTemporaryFile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from pdconv.kernels import triton as kernels
+from pdconv.kernels.triton import products
+from pdconv.ops.operator import empty, like
+from pdconv.stencil import POINT, Stencil
+
+from .machine_code import cuobjdump
+from .operators import RADIAL, SQUARE, on_images
+
+MULTIPROCESSORS = 132
+STENCILS = {
+    "1x1": POINT,
+    "3x3": Stencil(on_images(SQUARE)),
+    "cdcm": Stencil(on_images((r * y, r * x) for r in (5, 7, 9, 11) for y, x in SQUARE)),
+    "stdc": Stencil([(t, 0, x) for t, x in SQUARE], replicate_time=True),
+    "block": Stencil(on_images(SQUARE)),
+    "radial-block": Stencil(on_images(RADIAL)),
+}
+
+
+def launch_case(operator, channels, outputs, dtype, layout):
+    channels, outputs, stencil = int(channels), int(outputs), STENCILS[operator]
+    torch.backends.cudnn.allow_tf32 = dtype == "tf32"
+    size = (8, 24, 24) if operator == "stdc" else (72, 72)
+    x = torch.empty(8, *size, channels, dtype=getattr(torch, dtype.replace("tf32", "float32")))
+    x = x.movedim(-1, 1) if layout == "interleaved" else x.view(8, channels, *size)
+    y, taps = empty(x, (8, outputs, *size)), len(stencil.taps)
+    start = (MULTIPROCESSORS, stencil)
+
+    def parameter(*shape):
+        return torch.empty(shape, dtype=torch.promote_types(x.dtype, torch.float32))
+
+    bias = parameter(outputs)
+    if "block" in operator:
+        matrix = parameter(outputs, channels)
+        inputs = (x, parameter(channels, taps), parameter(channels), parameter(2, channels), matrix)
+        kernels.block_forward(*start, *inputs, None if outputs == channels else matrix, bias, y)
+        kernels.block_backward(*start, y, *inputs, like(x), matrix, bias)
+    else:
+        weight = parameter(outputs, channels, taps)
+        kernels.dense_forward(*start, x, weight, bias, y, False, True, y, None)
+        kernels.dense_backward(*start, y, x, weight, operator == "1x1", None, None, x, weight, bias)
+
+
+def describe(compiled):
+    with NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        text = cuobjdump("-res-usage", "-sass", file.name)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups())
+    loads = re.findall(r"\bLDG(?:STS)?\.\S+", text)
+    widths = [re.search(r"\.U?(16|64|128)\b|$", load)[1] or "32" for load in loads]
+    return {
+        "name": compiled.name,
+        "registers": registers,
+        "stack": stack,
+        "shared": compiled.metadata.shared,
+        "tensor_cores": bool(re.search(r"\bHG?MMA\b", text)),
+        "loads": {bits: widths.count(bits) for bits in sorted(set(widths))},
+    }
+
+
+def main(architecture, *cases):
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", int(architecture), 32),
+    )
+    triton.runtime.driver.set_active(driver)
+
+    def compile_only(kernel, programs, *arguments, **constants):
+        compiled = kernel.run(*arguments, grid=(programs,), warmup=True, **constants)
+        print(json.dumps({"case": case} | describe(compiled)), flush=True)
+
+    products.launch = compile_only
+    for case in cases:
+        launch_case(*case.split(","))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
