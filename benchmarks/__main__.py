@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("patterns", nargs="*", help="the starts of case names, with wildcards: 'dcr/*/step' sdnet")
     add("--out", type=Path, default=Path(__file__).with_name("results"), help="the results' folder")
     add("--list", action="store_true", help="print the cases' names and stop")
-    add("--resume", action="store_true", help="skip the cases that the folder has already")
+    add("--resume", action="store_true", help="skip the cases that have steady results already")
     add("--report", action="store_true", help="measure nothing, and write the table and chart anew")
     add(
         "--compile",

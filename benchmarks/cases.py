@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
+import pdconv.models as models
 from torch import nn
 
 import pdconv
-from pdconv import models
 
 Shape = tuple[int, ...]
 

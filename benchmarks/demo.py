@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import pdconv.models as models
 import torch
 import torch.nn.functional as F
 from pdconv.models.extras import require
@@ -11,7 +12,6 @@ from PIL import Image
 from torch import Tensor, nn
 
 import pdconv
-from pdconv import models
 
 from . import machine
 from .cases import RADIAL, Case

@@ -92,7 +92,7 @@ def rates(device: torch.device, precision: str) -> Rates:
         "product": clock(lambda: matrix @ matrix),
         "convolution": clock(lambda: F.conv2d(image, kernel, padding=1)),
     }
-    seconds = interleave(stopwatches, Effort(rounds=7))
+    seconds = {name: time.fastest for name, time in interleave(stopwatches, Effort(7)).items()}
     product = 2 * side**3 / seconds["product"]
     convolution = 2 * image.numel() * 256 * 9 / seconds["convolution"]
     return Rates(2 * source.nbytes / seconds["copy"], max(product, convolution))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from statistics import median
 
 from .cases import ANY, Case
-from .results import LEAST_SPEEDUP, SLACK_MS, Figures, Result, Results
+from .results import LEAST_SPEEDUP, SLACK_MS, UNSTEADY, Figures, Result, Results
 from .sides import BRANCHES, PLAIN, STOCK
 from .targets import TITLES, Verdict
 
@@ -80,6 +80,8 @@ def _shortfalls(results: Results, measured: Sequence[Result]) -> list[str]:
             f"`{result.case}` {result.clock} {result.speedup():.2f}x" for result in slow
         ]
     }
+    if unsteady := [f"`{result.case}` {result.clock}" for result in measured if result.unsteady]:
+        lists[f"Unsteady, with a median over {UNSTEADY}x the fastest turn:"] = unsteady
     if absent:
         lists["Baselines left out of some cases:"] = sorted(absent)
     if results.failures:

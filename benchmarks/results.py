@@ -10,6 +10,8 @@ from .sides import BRANCHES, OURS, STOCK
 
 # No case should be slower than this share of best stock's speed, unless by less than the slack.
 LEAST_SPEEDUP, SLACK_MS = 0.9, 0.02
+# A median this far above the fastest turn suggests that something else was running.
+UNSTEADY = 1.5
 
 
 @dataclass
@@ -17,6 +19,7 @@ class Figures:
     name: str
     role: str
     ms: float
+    fastest_ms: float  # of its turns
     backend: str = ""
     peak_mib: float | None = None
     saved_mib: float | None = None  # for the backward, per item of the batch
@@ -49,12 +52,17 @@ class Result:
     def too_slow(self) -> bool:
         return self.speedup() < LEAST_SPEEDUP and self.ours.ms - self.best(STOCK).ms > SLACK_MS
 
+    @property
+    def unsteady(self) -> bool:
+        shown = map(self.best, (OURS, BRANCHES, STOCK))
+        return any(side.ms > UNSTEADY * side.fastest_ms for side in shown)
+
     def __str__(self) -> str:
         stock = self.best(STOCK)
         return (
             f"{self.speedup():6.2f}x  {self.ours.ms:9.3f} ms against {stock.ms:9.3f} "
             f"({stock.name})  {self.case} {self.clock}"
-        ).rstrip()
+        ).rstrip() + "  UNSTEADY" * self.unsteady
 
 
 @dataclass

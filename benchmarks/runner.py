@@ -108,10 +108,11 @@ def _time(
     make = CLOCKS[settings.device.type][clock]
     stopwatches = {side.name: make(partial(_lap, side, batches[side.layout])) for side in sides}
     usual = Effort() if all(side.in_torch for side in sides) else BESIDE_PEERS
-    seconds = interleave(stopwatches, settings.effort or usual)
+    times = interleave(stopwatches, settings.effort or usual)
+    to_ms = 1e3 / len(batches[sides[0].layout])
     return [
-        Figures(side.name, side.role, 1e3 * seconds[side.name] / len(batches[side.layout]))
-        for side in sides
+        Figures(side.name, side.role, to_ms * time.median, to_ms * time.fastest)
+        for side, time in zip(sides, times.values(), strict=True)
     ]
 
 

@@ -38,7 +38,8 @@ def run(
     path = folder / f"{kind}.json"
     results = _earlier_results(path, machine.describe(settings.device))
     for case in chosen:
-        if resume and case.name in results.cases:
+        earlier = results.cases.get(case.name)
+        if resume and earlier and not any(result.unsteady for result in earlier):
             continue
         outcome = attempt(case, settings)
         results.cases.pop(case.name, None)

@@ -22,6 +22,7 @@ IMAGES = ("CPDC2d", "APDC2d", "RPDC2d", "DiffConv2d")
 CLIPS = ("CSTDC3d", "ASTDC3d", "STDC3d")
 DEFORMABLE = ("DeformConv2d", "ModulatedDeformConv2d")
 LAYERS = (*IMAGES, *CLIPS, "DiffBlock2d", "Fused", *DEFORMABLE)
+PRECISIONS = ("fp32", "bf16")
 # These keep a case near a second. torchvision's operator is that much slower than a convolution.
 MAX_ELEMENTS, MAX_PRODUCTS, DEFORMABLE_COST = 2_000_000, 600_000_000, 16
 EFFORT = Effort(rounds=5, seconds=0.3, turn=0.01)
@@ -82,7 +83,7 @@ def draw(seed: int, index: int, compiling: bool = False) -> tuple[Case, bool]:
             break
     make: Callable[..., nn.Module] = _fused if layer == "Fused" else getattr(pdconv, layer)
     mode, layout = random.choice(["forward", "step"]), random.choice(LAYOUTS)
-    precision, one_thread = random.choice(["fp32", "bf16"]), random.random() < 0.5
+    precision, one_thread = random.choice(PRECISIONS), random.random() < 0.5
     compile_ours = compiling and random.random() < 0.5
     notes = [f"{name}={value}" for name, value in arguments.items() if value is not False]
     notes += ["one thread"] * one_thread + ["pdconv compiled"] * compile_ours

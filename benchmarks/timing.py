@@ -19,6 +19,13 @@ class Effort(NamedTuple):
     pause: float = 0.0  # before a turn, for the last side's threads to stop spinning
 
 
+class Time(NamedTuple):
+    """In seconds, over a side's turns."""
+
+    median: float
+    fastest: float
+
+
 def wall_clock(call: Call) -> Stopwatch:
     def stopwatch() -> float:
         start = time.perf_counter()
@@ -59,8 +66,8 @@ CLOCKS: dict[str, dict[str, Callable[[Call], Stopwatch]]] = {
 }
 
 
-def interleave(stopwatches: Mapping[str, Stopwatch], effort: Effort) -> dict[str, float]:
-    """Each side's median seconds. The sides take turns, so that a slow spell hits them all."""
+def interleave(stopwatches: Mapping[str, Stopwatch], effort: Effort) -> dict[str, Time]:
+    """The sides take turns, so that a slow spell hits them all."""
     turns: dict[str, list[float]] = {name: [] for name in stopwatches}
     names, rounds, deadline = list(stopwatches), 0, time.perf_counter() + effort.seconds
     gc.disable()
@@ -73,7 +80,7 @@ def interleave(stopwatches: Mapping[str, Stopwatch], effort: Effort) -> dict[str
             rounds += 1
     finally:
         gc.enable()
-    return {name: median(samples) for name, samples in turns.items()}
+    return {name: Time(median(samples), min(samples)) for name, samples in turns.items()}
 
 
 def _turn(stopwatch: Stopwatch, seconds: float) -> float:

@@ -15,7 +15,7 @@ from benchmarks import demo, peers, probes, runner, suite, sweep, timing
 from benchmarks.cases import ANY, LAST, Case, registry
 from benchmarks.checking import WrongResult
 from benchmarks.literal import to_stock
-from benchmarks.machine import Rates
+from benchmarks.machine import Rates, kernels_name
 from benchmarks.results import Figures, Result, Results
 from benchmarks.runner import Settings, measure
 from benchmarks.sides import BRANCHES, OURS, STOCK
@@ -44,6 +44,12 @@ def leaves_the_process_alone(monkeypatch):
 def test_every_baseline_agrees_with_ours(key):
     (result,) = measure(shrunk(FAMILIES[key]), QUICK)
     assert {OURS, BRANCHES} <= {side.role for side in result.sides}
+
+
+@pytest.mark.parametrize("family", ["block-norm", "stdc", "deform"])
+def test_baselines_agree_under_autocast(family):
+    (result,) = measure(replace(shrunk(FAMILIES[family, "step"]), precision="bf16"), QUICK)
+    assert result.case.endswith("bf16")
 
 
 @pytest.mark.parametrize("name", ["sdnet-a", "stdnet", "ddnet"])
@@ -82,7 +88,7 @@ def test_sides_take_turns_and_get_their_medians():
         return next(samples[name])
 
     stopwatches = {name: partial(stopwatch, name) for name in samples}
-    assert timing.interleave(stopwatches, ONCE._replace(rounds=3)) == {"a": 3, "b": 8}
+    assert timing.interleave(stopwatches, ONCE._replace(rounds=3)) == {"a": (3, 1), "b": (8, 7)}
     assert "".join(order) == "abbaab"
 
 
@@ -106,7 +112,8 @@ def test_results_merge_and_the_report_is_written(tmp_path):
     elements = torch.Size(first.shape).numel()
     parameters = sum(parameter.numel() for parameter in first.build().parameters())
     assert result.floor_ms == pytest.approx(4 * (5 * elements + 3 * parameters) / 1e6)
-    assert "C++" in result.ours.backend and "C++" not in result.best(STOCK).backend
+    assert result.ours.backend == kernels_name(CPU)
+    assert kernels_name(CPU) not in result.best(STOCK).backend
     page = (tmp_path / "cpu.md").read_text(encoding="utf-8")
     for text in (first.size, second.size, broken.name, "torchvision", "incomplete", "cpu.png"):
         assert text in page
@@ -123,7 +130,9 @@ def test_results_of_another_machine_are_kept_apart(tmp_path):
 
 def _result(name, ours, stock, absent=()):
     times = {OURS: ours, BRANCHES: 100, STOCK: stock}
-    return Result(name, "", [Figures(role, role, ms) for role, ms in times.items()], dict(absent))
+    return Result(
+        name, "", [Figures(role, role, ms, ms) for role, ms in times.items()], dict(absent)
+    )
 
 
 @pytest.mark.parametrize(
@@ -140,6 +149,15 @@ def test_a_target_is_a_geometric_mean_over_all_of_its_cases(stock, absent, word)
     pairs = zip(cases, stock, strict=False)
     results = Results({}, {case.name: [_result(case.name, 1, ms, absent)] for case, ms in pairs})
     assert [verdict.word for verdict in judge(TARGETS["cpu"], cases, results, [""])] == [word]
+
+
+def test_resuming_reruns_an_unsteady_case(tmp_path):
+    case = shrunk(FAMILIES["dcr", "step"])
+    results = suite.run([case], [], QUICK, tmp_path)
+    results.cases[case.name][0].ours.ms *= 2
+    results.save(tmp_path / "cpu.json")
+    assert results.cases[case.name][0].unsteady
+    assert not suite.run([case], [], QUICK, tmp_path, resume=True).cases[case.name][0].unsteady
 
 
 def test_tiny_cases_get_slack():
@@ -187,6 +205,8 @@ def test_the_sweep_covers_every_layer(monkeypatch, capsys):
     assert set(sweep.LAYERS) == public
     monkeypatch.setattr(sweep, "MAX_ELEMENTS", 20_000)
     monkeypatch.setattr(sweep, "EFFORT", ONCE)
+    # On tiny maps, stock's dilated bf16 weight gradients can be NaN, which the sweep refuses.
+    monkeypatch.setattr(sweep, "PRECISIONS", ["fp32"])
     assert sweep.draw(1, 5)[0].name == sweep.draw(1, 5)[0].name != sweep.draw(2, 5)[0].name
     assert sweep.main(["--seed", "1", "--count", "33"]) == 0
     assert "of 33 are under" in capsys.readouterr().out
