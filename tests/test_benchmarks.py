@@ -29,8 +29,10 @@ FAMILIES = {(case.family, case.mode): case for case in registry("cuda") if case.
 
 
 def shrunk(case):
-    side = 32 if case.layout == ANY else 7
-    return replace(case, shape=(1, case.shape[1], *[3] * (len(case.shape) - 4), side, side + 4))
+    # On fewer pixels, one ReLU that rounding flips moves a network's gradients by percents.
+    side = 64 if case.layout == ANY else 7
+    batch = (1, case.shape[1], 3) if len(case.shape) == 5 else (2, case.shape[1])
+    return replace(case, shape=(*batch, side, side + 4))
 
 
 @pytest.fixture(autouse=True)
