@@ -13,6 +13,8 @@ namespace pdconv::cuda {
 // Coordinates, tile numbers and the strides within an image are 32-bit; addresses are not.
 constexpr Index kMaxExtent = Index{1} << 30;
 constexpr int kMaxTileRows = 32;
+// The arithmetic runs at every coordinate, even where a stride leaves no output.
+constexpr int kMaxSparseness = 9;
 
 // What the stencil does along one axis.
 struct Sweep {
@@ -41,8 +43,8 @@ struct Sweep {
   }
 
   int place(const Tap& tap) const { return (tap.*offset - centre) / dilation; }
-  Line input() const { return {std::max(-centre, 0), static_cast<uint32_t>(inputs), 0}; }
-  Line output() const { return {std::max(centre, 0), static_cast<uint32_t>(outputs), stride == 2}; }
+  Line input() const { return {std::max(-centre, 0), inputs, 1}; }
+  Line output() const { return {std::max(centre, 0), outputs, stride}; }
 
   // The coordinates that hold an input or an output.
   Index extent() const {
@@ -82,8 +84,9 @@ class Planner {
         if (view->size[axis] > 1 && view->stride[axis] * 4 > UINT32_MAX) return false;
       }
     }
-    return job_.x.dtype != DType::kFloat64 && third_.idle && rows_.stride <= 2 &&
-           columns_.stride <= 2 && (!plan_.replicate || plain_border) &&
+    return job_.x.dtype != DType::kFloat64 && third_.idle &&
+           rows_.stride * Index{columns_.stride} <= kMaxSparseness &&
+           (!plan_.replicate || plain_border) &&
            std::max({rows_.extent(), columns_.extent(), job_.channels() * third_.inputs}) <
                kMaxExtent &&
            most_tiles < kMaxExtent;
@@ -275,8 +278,8 @@ class Planner {
     const auto moves_in = [&](int pack) {
       if (!packs_along(view, adjacent_axis(), pack)) return false;
       if (plan_.interleaved) return plan_.lanes % pack == 0;
-      return columns_.dilation == 1 && !t.columns.halved && t.columns.origin % pack == 0 &&
-             plan_.columns % pack == 0 && region.left % pack == 0;
+      return columns_.dilation == 1 && (is_input || columns_.stride == 1) &&
+             t.columns.origin % pack == 0 && plan_.columns % pack == 0 && region.left % pack == 0;
     };
     t.pack = moves_in(widest_pack()) ? widest_pack() : moves_in(4) ? 4 : 1;
     t.row_packs = region.columns * plan_.lanes / t.pack;

@@ -4,7 +4,7 @@
 // channels, unless the axis that is adjacent in memory is one that the stencil leaves alone.
 //
 // Inputs and outputs share one system of coordinates, in which an output sits at the centre of its
-// window. With stride 2 only every other coordinate has an output. With dilation, a tile takes
+// window. With stride s only every s-th coordinate has an output. With dilation, a tile takes
 // every d-th coordinate. So the arithmetic always sees stride 1 and dilation 1.
 #pragma once
 
@@ -70,18 +70,28 @@ struct Divisor {
 // Where a tensor's rows, or its columns, lie among the coordinates.
 struct Line {
   int origin;
-  uint32_t size, halved;  // halved is 1 for outputs with stride 2
-  uint32_t stride;        // in bytes
+  uint32_t size;
+  // The coordinates between neighbours are an odd number, whose inverse modulo 2^32 this is, times
+  // a power of two.
+  uint32_t inverse = 1, twos = 0;
+  uint32_t stride = 0;  // in bytes
 
-  // At least `size` where the tensor has nothing: the rotation makes an odd offset huge.
+  Line() = default;
+  Line(int first, Index count, int spacing) : origin(first), size(count) {
+    for (; spacing % 2 == 0; spacing /= 2) ++twos;
+    // Newton's method, which doubles the correct bits at each step.
+    while (inverse * spacing != 1) inverse *= 2 - inverse * spacing;
+  }
+
+  // Divides by the spacing. Where that leaves a remainder, the result is at least `size`.
   __device__ __forceinline__ uint32_t index_of_offset(int offset) const {
-    return __funnelshift_r(offset, offset, halved);
+    return __funnelshift_r(offset * inverse, offset * inverse, twos);
   }
   __device__ __forceinline__ uint32_t index(int coordinate) const {
     return index_of_offset(coordinate - origin);
   }
   __device__ __forceinline__ bool has(int coordinate) const { return index(coordinate) < size; }
-  // `has` for a line that is not halved.
+  // `has` for the input, whose spacing is 1.
   __device__ __forceinline__ bool covers(int coordinate) const {
     return uint32_t(coordinate - origin) < size;
   }

@@ -33,7 +33,7 @@ class CudaKernels(DeformOnCuda):
                 setattr(self, name, partial(self._launch, partial(_run_triton, name)))
 
     def refusal(self, operator: str, x: Tensor) -> str | None:
-        return _products_refusal(x.get_device()) if operator in _PRODUCTS else None
+        return _products_refusal(x.device.index) if operator in _PRODUCTS else None
 
     def beats_vendor(self, operator: str, x: Tensor, out_channels: int, taps: int) -> bool:
         if x.dtype == torch.float64 or (x.dtype == torch.float32 and not convolutions_use_tf32()):
@@ -57,10 +57,10 @@ def _run_triton(name: str, device: int, multiprocessors: int, *arguments: Any) -
 
 
 @constant_when_compiled
-def _products_refusal(device: int) -> str | None:
+def _products_refusal(device: int | None) -> str | None:
     if not _has_triton():
         return "Triton is not installed"
-    if device >= 0 and _capability(device) < (8, 0):
+    if device is not None and _capability(device) < (8, 0):
         return "Triton uses tensor cores only from compute capability 8.0 on"
     return None
 

@@ -20,7 +20,7 @@ from pdconv.kernels.triton import products
 from pdconv.ops.operator import empty, like
 from pdconv.stencil import POINT, Stencil
 
-from .machine_code import cuobjdump
+from .machine_code import cuobjdump, inspect_binary
 from .operators import RADIAL, SQUARE, on_images
 
 MULTIPROCESSORS = 132
@@ -62,17 +62,20 @@ def describe(compiled):
     with NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
-        text = cuobjdump("-res-usage", "-sass", file.name)
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups())
-    loads = re.findall(r"\bLDG(?:STS)?\.\S+", text)
-    widths = [re.search(r"\.U?(16|64|128)\b|$", load)[1] or "32" for load in loads]
+        usage = cuobjdump("-res-usage", file.name)
+        code = inspect_binary("nvdisasm", "--print-code", "--print-line-info", file.name)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    # Activations are loaded in pixels.py, and nothing else is.
+    ours = [part for part in code.split("//## File ") if re.match(r'"[^"]*pixels\.py"', part)]
+    loads = re.findall(r"\bLDG(?:STS)?\.\S+", "".join(ours))
+    widths = [int(re.search(r"\.U?(16|64|128)\b|$", load)[1] or 32) for load in loads]
     return {
         "name": compiled.name,
         "registers": registers,
         "stack": stack,
         "shared": compiled.metadata.shared,
-        "tensor_cores": bool(re.search(r"\bHG?MMA\b", text)),
-        "loads": {bits: widths.count(bits) for bits in sorted(set(widths))},
+        "tensor_cores": bool(re.search(r"\bHG?MMA\b", code)),
+        "load_bits": sorted(set(widths)),
     }
 
 

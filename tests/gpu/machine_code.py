@@ -4,10 +4,14 @@ import subprocess
 import pytest
 
 
-def cuobjdump(*arguments):
-    """Runs the copy in Triton's wheel, as a CUDA toolkit may lack it."""
-    tool = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path
-    environment = os.environ | {"NVDISASM_PATH": os.path.dirname(tool)}
+def inspect_binary(tool, *arguments):
+    """Runs "cuobjdump" or "nvdisasm" from Triton's wheel, as a CUDA toolkit may lack them."""
+    path = getattr(pytest.importorskip("triton").knobs.nvidia, tool).path
+    environment = os.environ | {"NVDISASM_PATH": os.path.dirname(path)}
     return subprocess.run(
-        [tool, *arguments], env=environment, capture_output=True, text=True, check=True
+        [path, *arguments], env=environment, capture_output=True, text=True, check=True
     ).stdout
+
+
+def cuobjdump(*arguments):
+    return inspect_binary("cuobjdump", *arguments)

@@ -46,6 +46,7 @@ STENCILS = {
     "7x7": Stencil(square(3)),
     "stride 2": Stencil(square(1), stride=(2, 2), readers=THREE_BRANCHES),
     "stride 3": Stencil(square(1), stride=(1, 3), readers=THREE_BRANCHES),
+    "stride 4 by 3": Stencil(square(1), stride=(4, 3), readers=THREE_BRANCHES),
     "dilated": Stencil(on_images((2 * y, 3 * x) for y, x in SQUARE), readers=THREE_BRANCHES),
     "unpadded": Stencil(on_images(product(range(3), repeat=2)), shrink=(0, 2, 2)),
     "overpadded": Stencil(on_images(product(range(-4, -1), repeat=2)), shrink=(0, -6, -6)),
@@ -162,7 +163,7 @@ def test_any_shape_and_strides(provider, stencil, shape, dtype, layouts, fused):
 
 @on_gpu_kernels
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("stencil", [POINT, STENCILS["unpadded"], Stencil([(0, 0, 0)], (3, 3))])
+@pytest.mark.parametrize("stencil", [POINT, STENCILS["unpadded"], Stencil([(0, 0, 0)], (4, 4))])
 def test_variance_survives_a_large_mean(provider, layout, stencil):
     x = activation((2, 4, 70, 70), provider, layout=layout, mean=100)
     weight = parameter(x, 1, 4, len(stencil.taps))
@@ -173,7 +174,7 @@ def test_variance_survives_a_large_mean(provider, layout, stencil):
 
 
 @on_gpu_kernels
-@pytest.mark.parametrize("name", ["3x3", "stride 3"])
+@pytest.mark.parametrize("name", ["3x3", "stride 4 by 3"])
 @pytest.mark.parametrize("wanted", range(4))
 def test_each_gradient_alone_repeats_bit_for_bit(provider, name, wanted):
     stencil, x = STENCILS[name], activation((2, 4, 20, 20), provider)
@@ -189,7 +190,7 @@ def test_each_gradient_alone_repeats_bit_for_bit(provider, name, wanted):
 @pytest.mark.parametrize("provider", ["emulated"], indirect=True)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    "name", ["3x3", "five branches", "radial", "stride 2", "dilated", "wt", "ht"]
+    "name", ["3x3", "five branches", "radial", "stride 2", "stride 3", "dilated", "wt", "ht"]
 )
 def test_common_stencils_are_tiled_and_so_store_no_branch(provider, monkeypatch, layout, name):
     requests = []

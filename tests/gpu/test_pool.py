@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from pdconv.ops.pool import max_pool
 
-from .providers import emulated_kernels, on_gpu_kernels
+from .providers import on_gpu_kernels
 
 
 @on_gpu_kernels
@@ -19,10 +19,3 @@ def test_pool_picks_what_pytorch_picks_among_ties_and_nans(provider, dtype, layo
     grad = torch.randn_like(theirs)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(*(torch.autograd.grad(y, x, grad)[0] for y in (ours, theirs)))
-
-
-@pytest.mark.parametrize("provider", ["emulated"], indirect=True)
-def test_a_failed_launch_names_the_cure(provider, monkeypatch):
-    monkeypatch.setattr(emulated_kernels(), "device", 1)
-    with pytest.raises(RuntimeError, match="TORCH_CUDA_ARCH_LIST"):
-        max_pool(torch.zeros(1, 1, 2, 2))

@@ -137,6 +137,11 @@ def test_any_strides(provider, layouts, shape):
     check_block(Stencil([(0, -1, 0), (0, 0, 0)]), x, 3, layouts[1], fused=True)
 
 
+def test_blocks_with_more_taps_than_a_mask_has_bits(provider):
+    stencil = Stencil(on_images(product(range(-2, 3), range(-3, 4))))
+    check_block(stencil, activation((1, 2, 4, 5), provider), 2, "planar", fused=True)
+
+
 @pytest.mark.parametrize("wanted", range(3))
 def test_each_dense_gradient_alone(provider, wanted):
     check_dense(PLAIN, activation((1, 4, 3, 3), provider), 2, "planar", False, [wanted])

@@ -7,9 +7,19 @@ from torch import Tensor
 from ...stencil import Stencil
 from ..interface import Maybe
 from . import products
-from .pixels import extent, pixel_tile, pixels, read, real_dtype, tile_count, write
+from .pixels import (
+    addresses,
+    extent,
+    pixel_tile,
+    pixels,
+    read,
+    real_dtype,
+    spacing,
+    tile_count,
+    write,
+)
 from .products import gated, multiply_add, rectified, tile_side
-from .taps import forward_taps, tapped
+from .taps import code_of, forward_taps, image_step, tapped
 
 
 def block_forward(
@@ -48,8 +58,7 @@ def block_forward(
         OUTPUTS=outputs,
         REAL=real_dtype(x),
         PRECISION=products.precision(x),
-        num_warps=8 if outputs > 64 or x.stride(1) != 1 else 4,
-        num_stages=1,
+        **_resources(x, outputs),
     )
 
 
@@ -69,7 +78,7 @@ def block_backward(
     fast = products.on_tensor_cores(x)
     outputs = tile_side(grad.shape[1], 256 if fast else 32)
     channels = tile_side(x.shape[1], 32 if fast else 16)
-    tile_pixels = 16 if not fast else 64 if outputs <= 64 else 32
+    tile_pixels = 32 if fast else 16
     programs = triton.cdiv(x.shape[1], channels) * triton.cdiv(grad.shape[1], outputs)
     tiles = tile_count(x, tile_pixels)
     parts = products.split_count(multiprocessors, programs, tiles)
@@ -94,11 +103,17 @@ def block_backward(
         OUTPUTS=outputs,
         REAL=real_dtype(x),
         PRECISION=products.precision(x),
-        num_warps=8,
-        num_stages=1,
+        **_resources(x, outputs),
     )
     products.add_up(partials[0], grad_pointwise)
     products.add_up(partials[1], grad_bias)
+
+
+def _resources(x: Tensor, outputs: int) -> dict[str, int]:
+    # The loads feed arithmetic, not the product, so pipelining them gains nothing. Left to choose
+    # its own limit, the assembler spills to stay under 128 registers.
+    warps = 4 if outputs <= 64 and x.stride(1) == 1 else 8
+    return {"num_warps": warps, "num_stages": 1, "maxnreg": 255}
 
 
 @triton.jit
@@ -106,17 +121,32 @@ def _hidden(
     taps, x, size, weight, bias, affine, sample, pixel, inside, channel, REAL: tl.constexpr
 ):
     """The hidden layer before its ReLU. The taps overlap, so most loads hit the L1 cache."""
-    exists = channel < x.channels
+    exists, centres = channel < x.channels, addresses(x, sample, pixel, channel)
     if affine is not None:
         scale = tl.load(affine + channel, exists, 0.0)
         shift = tl.load(affine + x.channels + channel, exists, 0.0)
     total = tl.zeros((pixel.shape[0], channel.shape[1]), REAL)
-    for k in tl.static_range(taps.count):
-        source, found = tapped(taps, taps.codes[k], pixel, inside, size, size)
-        values = read(x, sample, source, channel, found).to(REAL)
-        if affine is not None:
-            values = tl.where(found, values * scale + shift, 0.0)
-        total += values * tl.load(weight + channel * taps.count + k, exists, 0.0)
+    # Channels past the last borrow its weights, which spares a mask; their 1x1 weights are zero.
+    weight += tl.minimum(channel, x.channels - 1) * taps.count
+    if taps.count < 32:
+        borders = tl.zeros_like(pixel)  # bit k says whether tap k is inside the image
+        for k in tl.static_range(taps.count):
+            borders |= tapped(taps, taps.codes[k], pixel, inside, size, size)[1].to(tl.int32) << k
+        borders = tl.where(exists, borders, 0)
+    # With all taps unrolled, their loads would crowd every other program off the multiprocessor.
+    for first in range(0, taps.count, 3):
+        for i in tl.static_range(3):
+            if i == 0 or taps.count % 3 == 0 or first + i < taps.count:
+                code = code_of(taps, first + i)
+                if taps.count < 32:
+                    found = borders & (1 << first + i) != 0
+                else:
+                    found = tapped(taps, code, pixel, inside, size, size)[1] & exists
+                step = spacing(x, image_step(taps, code, size))
+                values = tl.load(centres + step, found, 0.0).to(REAL)
+                if affine is not None:
+                    values = tl.where(found, values * scale + shift, 0.0)
+                total += values * tl.load(weight + first + i)
     if bias is not None:
         total += tl.load(bias + channel, exists, 0.0)
     return total

@@ -88,6 +88,15 @@ def addresses(x, sample, pixel, channel):
 
 
 @triton.jit
+def spacing(x, pixel_count):
+    """The elements between pixels that lie so many apart."""
+    if x.interleaved:
+        return tl.cast(pixel_count, tl.int64) * x.outer_stride * x.grain
+    else:
+        return pixel_count
+
+
+@triton.jit
 def read(x, sample, pixel, channel, inside):
     return tl.load(addresses(x, sample, pixel, channel), inside & (channel < x.channels), 0.0)
 

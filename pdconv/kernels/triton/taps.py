@@ -73,6 +73,12 @@ def weight_index(code):
 
 
 @triton.jit
+def image_step(taps, code, size):
+    """How many pixels away a tap reads, in an image whose size the stencil keeps."""
+    return ((code >> 7 & 127) + taps.low_y) * size.columns + (code & 127) + taps.low_x
+
+
+@triton.jit
 def tapped(taps, code, pixel, inside, size, source_size):
     """The pixels of the source that a tap shows to `pixel`, and which of them exist."""
     if taps.along_t or taps.along_y or taps.along_x:
