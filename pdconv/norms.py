@@ -57,12 +57,16 @@ def scale_and_shift(norms: Sequence[Norm], statistics: Tensor) -> tuple[Tensor, 
 
 def _stacked(rows: Sequence[Tensor | None], default: float, like: Tensor) -> Tensor:
     stacked = torch.stack([torch.full_like(like[0], default) if r is None else r for r in rows])
-    if stacked.shape != like.shape or stacked.device != like.device:
-        raise ValueError(
-            f"the norm has {stacked.shape[1]} channels on {stacked.device}, "
-            f"but its input has {like.shape[1]} on {like.device}"
-        )
+    _check_fits(stacked, like)
     return stacked.to(like.dtype)
+
+
+def _check_fits(values: Tensor, statistics: Tensor) -> None:
+    if values.shape[-1] != statistics.shape[-1] or values.device != statistics.device:
+        raise ValueError(
+            f"the norm has {values.shape[-1]} channels on {values.device}, "
+            f"but its input has {statistics.shape[-1]} on {statistics.device}"
+        )
 
 
 def track(norms: Sequence[Norm], batch: Tensor, count: int) -> Tensor:
@@ -70,6 +74,9 @@ def track(norms: Sequence[Norm], batch: Tensor, count: int) -> Tensor:
 
     Pools them over ranks where the norms are synchronised, and moves the running statistics.
     """
+    for norm in norms:
+        if norm.running_mean is not None:
+            _check_fits(norm.running_mean, batch)
     group = _synchronised_group(norms)
     if group is not None:
         batch, total = _pool_over_ranks(batch, count, group)

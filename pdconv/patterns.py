@@ -10,6 +10,7 @@ Term = tuple[Offset, float, float]
 
 NAMES = ("conv", "central", "angular", "radial")
 DEFAULT_BRANCHES = NAMES[:3]
+MAX_OFFSET = 1024
 _RING = ((-1, -1), (-1, 0), (-1, 1), (0, 1), (1, 1), (1, 0), (1, -1), (0, -1))  # clockwise
 
 
@@ -73,9 +74,12 @@ Branch = str | Pattern
 def as_offset(pixel: Sequence[int]) -> Offset:
     try:
         dy, dx = pixel
-        return index(dy), index(dx)
+        offset = index(dy), index(dx)
     except (TypeError, ValueError):
         raise ValueError(f"a pattern's pixel must be two integers, not {pixel!r}") from None
+    if max(abs(offset[0]), abs(offset[1])) > MAX_OFFSET:
+        raise ValueError(f"a pattern's pixel must be within {MAX_OFFSET} of the centre: {pixel!r}")
+    return offset
 
 
 def resolve(branch: Branch, kernel_size: tuple[int, int]) -> Pattern:

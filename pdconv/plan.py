@@ -15,9 +15,9 @@ Pair = tuple[int, int]
 Size = int | Sequence[int]
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
-# Far above real use: a larger window is a mistake, and its matrix would take minutes to build.
-MAX_KERNEL_SIZE = 63
-MAX_STEP = 1 << 20
+# Far above real use: a larger window is a mistake, and its matrix grows as the fourth power.
+MAX_KERNEL_SIZE = 31
+MAX_STEP = 1 << 16
 
 
 class Plan:

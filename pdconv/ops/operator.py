@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from .checks import check_tensor
 from .dispatch import kernels_for, transformed
 
 Maybe = Tensor | None
@@ -70,7 +71,7 @@ class Operator:
         self._backward_op = self._define(
             f"{self.name}_backward(bool[] wanted, Tensor grad, Tensor? kept, Tensor? carry, "
             f"{inputs}) -> Tensor[]",
-            self._run_backward,
+            self._checked_backward,
             self._fake_backward,
         )
         torch.library.register_autograd(
@@ -139,6 +140,20 @@ class Operator:
 
     def _fake_backward(self, wanted: Sequence[bool], *rest: Any) -> list[Tensor]:
         return [grad for grad in self._allocate_grads(wanted, rest[3:]) if grad is not None]
+
+    def _checked_backward(
+        self, wanted: Sequence[bool], grad: Tensor, kept: Maybe, carry: Maybe, *inputs: Any
+    ) -> list[Tensor]:
+        """For callers other than autograd, whose tensors need not fit each other."""
+        x, outputs = inputs[0], self.allocate(*inputs)
+        check_tensor("grad", grad, outputs[0].shape, x, outputs[0].dtype)
+        check_tensor("carry", carry, x.shape, x, x.dtype)
+        expected = self.keep(outputs, *inputs)
+        if expected is not None:
+            if kept is None:
+                raise ValueError(f"the backward of {self.name} needs kept")
+            check_tensor("kept", kept, expected.shape, x, expected.dtype)
+        return self._run_backward(wanted, grad, kept, carry, *inputs)
 
     def _run_backward(self, wanted: Sequence[bool], grad: Tensor, *rest: Any) -> list[Tensor]:
         grads = self._allocate_grads(wanted, rest[2:])

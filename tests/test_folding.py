@@ -1,0 +1,129 @@
+"""`fold` and `convert` keep a model's function, and leave the original alone."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+import pdconv
+
+from .oracle import forward, randomised, relative_error
+from .strategies import TOLERANCE, block_cases, clip_cases, image_cases
+
+cases = st.tuples(st.booleans(), st.booleans()).flatmap(
+    lambda flags: (
+        image_cases("cpu", flags[0], 6, flags[1])
+        | clip_cases("cpu", flags[0], 6, flags[1])
+        | block_cases("cpu", 6, flags[1])
+    )
+)
+
+
+@given(cases)
+def test_every_layer_folds(case):
+    layer, x = case
+    for module in layer.eval().modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            module.weight.data[0] = 0
+    state, expected = copy.deepcopy(layer.state_dict()), forward(layer, x)
+    plain, fused = pdconv.fold(layer), pdconv.fold(layer, fused=True)
+    for folded in (plain, fused, pdconv.fold(fused), pickle.loads(pickle.dumps(plain))):
+        assert relative_error(folded(x), expected, floor=1e-3) < TOLERANCE[x.dtype]
+        assert not any("Norm" in type(module).__name__ for module in folded.modules())
+        for parameter in folded.parameters():
+            parameter.data.zero_()
+        plain = pdconv.fold(layer)
+        fused.load_state_dict(pdconv.fold(layer, fused=True).state_dict())
+    assert b"pdconv" not in pickle.dumps(plain)
+    torch.testing.assert_close(layer.state_dict(), state, rtol=0, atol=0)
+
+
+class UserModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shared = pdconv.CPDC2d(4, 4, padding=1)
+        self.nested = nn.ModuleDict({"again": nn.Sequential(self.shared, nn.BatchNorm2d(4), nn.ReLU())})
+        self.fused = pdconv.Fused(pdconv.APDC2d(4, 4, padding=1), relu=True, residual=True, pool=True)
+
+    def forward(self, x):
+        return self.fused(self.nested["again"](x) + self.shared(input=x))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_users_model(fused, training):
+    model, x = randomised(UserModel()).train(training), torch.randn(2, 4, 6, 6)
+    folded = pdconv.fold(model, fused)
+    torch.testing.assert_close(folded(x), model(x))
+    assert all(module.training == training for module in folded.modules())
+    assert isinstance(folded.nested["again"][1], nn.BatchNorm2d if training else nn.Identity)
+    assert isinstance(model.shared, pdconv.CPDC2d)
+    assert fused or type(folded.shared) is nn.Conv2d
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.register_forward_hook(lambda _, inputs, y: 2 * y),
+        lambda layer: layer.register_forward_pre_hook(lambda _, inputs: inputs[0].sin()),
+        lambda layer: (prune.l1_unstructured(layer, "weight", 0.5), layer.weight_orig.data.mul_(3)),
+        parametrizations.weight_norm,
+    ],
+)
+def test_hooks_and_parametrisations_survive(change):
+    layer, x = pdconv.CPDC2d(4, 4), torch.randn(2, 4, 6, 6)
+    change(layer)
+    torch.testing.assert_close(pdconv.fold(layer)(x), layer(x))
+
+
+def test_a_subclass_with_its_own_forward_is_refused():
+    class Rectified(pdconv.CPDC2d):
+        def forward(self, input):
+            return super().forward(input).relu()
+
+    with pytest.raises(TypeError, match="Rectified overrides forward"):
+        pdconv.fold(Rectified(4, 4))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_folded_16_bit_kernel_still_sums_to_zero(dtype):
+    folded = pdconv.fold(pdconv.DiffConv2d(32, 32, branches=["central", "angular", "radial"], dtype=dtype))
+    assert folded.weight.dtype == dtype
+    assert not folded.weight.double().sum((2, 3)).any()
+
+
+def plain_network():
+    shared = nn.Conv2d(4, 4, 3, padding="same", groups=4, padding_mode="reflect")
+    first = nn.Conv2d(3, 4, 3, 2, 2, 2, bias=False).requires_grad_(False)
+    return nn.Sequential(first, shared, nn.ReLU(), nn.Conv2d(4, 4, 1), shared).double()
+
+
+@pytest.mark.parametrize("options", [{}, {"mix": "sum"}, {"branches": ["radial", "conv"]}], ids=str)
+def test_converted_layers_start_out_the_same_and_then_learn(options):
+    model, x = plain_network(), torch.randn(2, 3, 9, 9).double()
+    converted = pdconv.convert(model, **options)
+    torch.testing.assert_close(converted(x), model(x))
+    assert isinstance(converted[1], pdconv.DiffConv2d) and converted[1] is converted[4]
+    assert type(converted[3]) is type(model[1]) is nn.Conv2d
+    converted(x).square().sum().backward()
+    assert all(weight.grad.any() for weight in converted[1].weights)
+    assert not any(parameter.requires_grad for parameter in converted[0].parameters())
+
+
+@pytest.mark.parametrize("select", ["1", ["[1-4]"], lambda name, conv: conv.groups > 1])
+def test_convert_chooses(select):
+    converted = pdconv.convert(plain_network(), select)
+    assert [isinstance(m, pdconv.DiffConv2d) for m in converted] == [False, True, False, False, True]
+
+
+def test_convert_takes_a_bare_layer_and_refuses_mistakes():
+    assert isinstance(pdconv.convert(nn.Conv2d(2, 2, 3)), pdconv.DiffConv2d)
+    with pytest.raises(ValueError, match="'3', which names no plain 3x3"):
+        pdconv.convert(plain_network(), "3")
+    with pytest.raises(ValueError, match="must include 'conv'"):
+        pdconv.convert(plain_network(), branches=["central"])
