@@ -1,6 +1,7 @@
 """Difference convolution reparameterisation: from the branches' weights to one stencil."""
 
 from collections.abc import Sequence
+from functools import cache
 from math import prod
 from typing import NamedTuple
 
@@ -18,7 +19,8 @@ from .ops.moments import moments
 from .ops.operator import Maybe, is_channels_last, layout_of
 from .ops.pool import max_pool
 from .plan import Plan
-from .stencil import Stencil, constant_when_compiled
+from .stencil import Stencil
+from .tracing import at_compile_time
 
 
 class Branches(NamedTuple):
@@ -215,10 +217,11 @@ def _normalised_dense(x: Tensor, branches: Branches) -> Tensor:
         return depthwise(spread, scale.T, bias, _mixing_stencil(count, True))
     spread = z.flatten(2, -2).unflatten(1, (outputs, count))
     y = depthwise(spread, scale.T, bias, _mixing_stencil(count, False))
-    return y.view(z.shape[0], outputs, *z.shape[2:])
+    return y.view(z.shape[0], outputs, *z.shape[2:]).contiguous(memory_format=layout_of(x))
 
 
-@constant_when_compiled
+@at_compile_time
+@cache
 def _mixing_stencil(count: int, along_columns: bool) -> Stencil:
     if along_columns:
         return Stencil([(0, 0, b) for b in range(count)], (1, count), (0, 0, count - 1))

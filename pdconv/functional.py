@@ -11,7 +11,8 @@ from .ops.deform import deform_conv2d
 from .ops.dense import dense
 from .patterns import DEFAULT_BRANCHES, Branch, as_offset
 from .plan import Size, clip_plan, image_plan
-from .stencil import Stencil, constant_when_compiled
+from .stencil import Stencil
+from .tracing import at_compile_time
 
 __all__ = [
     "apdc2d",
@@ -148,7 +149,7 @@ def diff_block2d(
     return residual_block(input, tensors, pointwise, bias, shortcut, None, downsample, input_norm)
 
 
-@constant_when_compiled
+@at_compile_time
 def make_stencil(taps: Sequence[Sequence[int]]) -> Stencil:
     """The size-keeping stencil, with a border of zeros, that reads these (dy, dx) offsets."""
     if len(taps) == 0:

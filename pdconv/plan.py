@@ -9,7 +9,8 @@ from typing import Any
 
 from .ops.constant import Constant
 from .patterns import Branch, Offset, Pattern, resolve
-from .stencil import Stencil, constant_when_compiled
+from .stencil import Stencil
+from .tracing import at_compile_time
 
 Pair = tuple[int, int]
 Size = int | Sequence[int]
@@ -131,7 +132,7 @@ def _checked(branches: Sequence[Branch], theta: float) -> tuple[tuple[Branch, ..
     return as_branches(branches), float(theta)
 
 
-@constant_when_compiled
+@at_compile_time
 def image_plan(
     branches: Sequence[Branch],
     theta: float = 1.0,
@@ -159,7 +160,7 @@ def image_plan(
     return _cached_plan(*_checked(branches, theta), size, steps, margin, spacing, padding_mode)
 
 
-@constant_when_compiled
+@at_compile_time
 def clip_plan(branches: Sequence[Branch], theta: float, plane: str, time_padding: str) -> Plan:
     """The plan for a size-keeping 3x3 on a plane of a clip."""
     if plane not in ("wt", "ht"):

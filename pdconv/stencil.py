@@ -2,24 +2,15 @@
 
 import json
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from operator import or_
-from typing import TypeVar
 
 Tap = tuple[int, int, int]
 
 # csrc/stencil.h has the same limits.
 MAX_TAPS = 128
 MAX_BRANCHES = 8
-
-_Function = TypeVar("_Function", bound=Callable[..., object])
-
-
-def constant_when_compiled(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without the second it takes to import Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 class Stencil:

@@ -117,7 +117,7 @@ def assert_matches(layer: nn.Module, x, tolerance, pairs=None, run=None):
     """Outputs, every gradient and the running statistics after one step."""
     twin = copy.deepcopy(layer).to("cpu", torch.float64)
     x, x64 = x.detach().requires_grad_(), x.detach().cpu().double().contiguous().requires_grad_()
-    y, expected = (run or layer)(x), forward(twin, x64, pairs)
+    y, expected = (layer if run is None else run)(x), forward(twin, x64, pairs)
     grad = torch.randn_like(y)
     y.backward(grad)
     expected.backward(grad.cpu().double())

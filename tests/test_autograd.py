@@ -81,7 +81,9 @@ def test_function_transforms(case):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(case, reentrant):
     layer, x = case
-    assert_matches(layer.eval(), x, 1e-10, run=lambda v: checkpoint(layer, v, use_reentrant=reentrant))
+    assert_matches(
+        layer.eval(), x, 1e-10, run=lambda v: checkpoint(layer, v, use_reentrant=reentrant)
+    )
 
 
 def test_outputs_may_be_changed_in_place(case):
@@ -99,7 +101,9 @@ def test_autocast(case, dtype):
         y.float().square().sum().backward()
     assert y.dtype == dtype
     assert relative_error(y, expected) < 4 * torch.finfo(dtype).eps
-    assert all(p.grad.dtype == torch.float32 and p.grad.isfinite().all() for p in layer.parameters())
+    assert all(
+        p.grad.dtype == torch.float32 and p.grad.isfinite().all() for p in layer.parameters()
+    )
 
 
 def compiled_for_any_size(function, backend):

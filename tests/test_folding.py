@@ -32,14 +32,13 @@ def test_every_layer_folds(case):
             module.weight.data[0] = 0
     state, expected = copy.deepcopy(layer.state_dict()), forward(layer, x)
     plain, fused = pdconv.fold(layer), pdconv.fold(layer, fused=True)
-    for folded in (plain, fused, pdconv.fold(fused), pickle.loads(pickle.dumps(plain))):
+    saved = pickle.dumps(plain)
+    assert b"pdconv" not in saved
+    for folded in (plain, fused, pdconv.fold(fused), pickle.loads(saved)):
         assert relative_error(folded(x), expected, floor=1e-3) < TOLERANCE[x.dtype]
         assert not any("Norm" in type(module).__name__ for module in folded.modules())
         for parameter in folded.parameters():
             parameter.data.zero_()
-        plain = pdconv.fold(layer)
-        fused.load_state_dict(pdconv.fold(layer, fused=True).state_dict())
-    assert b"pdconv" not in pickle.dumps(plain)
     torch.testing.assert_close(layer.state_dict(), state, rtol=0, atol=0)
 
 
@@ -47,8 +46,12 @@ class UserModel(nn.Module):
     def __init__(self):
         super().__init__()
         self.shared = pdconv.CPDC2d(4, 4, padding=1)
-        self.nested = nn.ModuleDict({"again": nn.Sequential(self.shared, nn.BatchNorm2d(4), nn.ReLU())})
-        self.fused = pdconv.Fused(pdconv.APDC2d(4, 4, padding=1), relu=True, residual=True, pool=True)
+        self.nested = nn.ModuleDict(
+            {"again": nn.Sequential(self.shared, nn.BatchNorm2d(4), nn.ReLU())}
+        )
+        self.fused = pdconv.Fused(
+            pdconv.APDC2d(4, 4, padding=1), relu=True, residual=True, pool=True
+        )
 
     def forward(self, x):
         return self.fused(self.nested["again"](x) + self.shared(input=x))
@@ -92,7 +95,9 @@ def test_a_subclass_with_its_own_forward_is_refused():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_a_folded_16_bit_kernel_still_sums_to_zero(dtype):
-    folded = pdconv.fold(pdconv.DiffConv2d(32, 32, branches=["central", "angular", "radial"], dtype=dtype))
+    folded = pdconv.fold(
+        pdconv.DiffConv2d(32, 32, branches=["central", "angular", "radial"], dtype=dtype)
+    )
     assert folded.weight.dtype == dtype
     assert not folded.weight.double().sum((2, 3)).any()
 
@@ -118,7 +123,13 @@ def test_converted_layers_start_out_the_same_and_then_learn(options):
 @pytest.mark.parametrize("select", ["1", ["[1-4]"], lambda name, conv: conv.groups > 1])
 def test_convert_chooses(select):
     converted = pdconv.convert(plain_network(), select)
-    assert [isinstance(m, pdconv.DiffConv2d) for m in converted] == [False, True, False, False, True]
+    assert [isinstance(m, pdconv.DiffConv2d) for m in converted] == [
+        False,
+        True,
+        False,
+        False,
+        True,
+    ]
 
 
 def test_convert_takes_a_bare_layer_and_refuses_mistakes():

@@ -44,14 +44,23 @@ def test_batch_norm_function(training):
     ours = randomised(nn.BatchNorm3d(5)).double().train(training)
     theirs, x = copy.deepcopy(ours), torch.randn(2, 5, 3, 4, 6).double().requires_grad_()
     results = []
-    for norm, y in ((ours, pdconv.functional.batch_norm(x, ours, relu=True)), (theirs, theirs(x).relu())):
-        results.append((y, torch.autograd.grad(y.sin().sum(), (x, *norm.parameters())), norm.state_dict()))
+    for norm, y in (
+        (ours, pdconv.functional.batch_norm(x, ours, relu=True)),
+        (theirs, theirs(x).relu()),
+    ):
+        results.append(
+            (y, torch.autograd.grad(y.sin().sum(), (x, *norm.parameters())), norm.state_dict())
+        )
     torch.testing.assert_close(*results)
 
 
 def network():
     torch.manual_seed(1)
-    layers = [pdconv.DiffConv2d(3, 4, norm=True), pdconv.DiffBlock2d(4, 4, norm=True), nn.BatchNorm2d(4)]
+    layers = [
+        pdconv.DiffConv2d(3, 4, norm=True),
+        pdconv.DiffBlock2d(4, 4, norm=True),
+        nn.BatchNorm2d(4),
+    ]
     return randomised(nn.Sequential(*layers)).double()
 
 

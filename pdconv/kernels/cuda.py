@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ..stencil import constant_when_compiled
+from ..tracing import at_compile_time
 from .cuda_deform import DeformOnCuda
 from .interface import Kernels
 from .precision import convolutions_use_tf32
@@ -56,7 +56,7 @@ def _run_triton(name: str, device: int, multiprocessors: int, *arguments: Any) -
     getattr(triton, name)(multiprocessors, *arguments[2:])
 
 
-@constant_when_compiled
+@at_compile_time
 def _products_refusal(device: int | None) -> str | None:
     if not _has_triton():
         return "Triton is not installed"

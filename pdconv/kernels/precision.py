@@ -2,9 +2,9 @@
 
 import torch
 
-from ..stencil import constant_when_compiled
+from ..tracing import at_compile_time
 
 
-@constant_when_compiled
+@at_compile_time
 def convolutions_use_tf32() -> bool:
     return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]

@@ -1,14 +1,16 @@
 """Stencils in plain PyTorch: for other devices, wide layers, second derivatives and export."""
 
 from collections.abc import Sequence
+from functools import cache
 from math import gcd, prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..stencil import Stencil, Tap, constant_when_compiled
+from ..stencil import Stencil, Tap
+from ..tracing import at_compile_time
 from .checks import no_autocast
 
 
@@ -53,17 +55,12 @@ class Window(NamedTuple):
         return [(-self.start[a], ends[a] - stencil.shrink[a]) for a in range(3)]
 
 
-@constant_when_compiled
-def _windows(text: str) -> tuple[tuple[int, int, tuple[tuple[int, ...], ...]], ...]:
-    """(first tap, end, the fields of their Window) for each convolution that a stencil needs."""
-    if text not in _WINDOWS:
-        taps = Stencil.parse(text).taps
-        runs = [(first, end, tuple(Window.around(taps[first:end]))) for first, end in _runs(taps)]
-        _WINDOWS[text] = tuple(runs)
-    return _WINDOWS[text]
-
-
-_WINDOWS: dict[str, Any] = {}
+@at_compile_time
+@cache
+def _windows(text: str) -> tuple[tuple[int, int, Window], ...]:
+    """(first tap, end, their window) for each convolution that a stencil needs."""
+    taps = Stencil.parse(text).taps
+    return tuple((first, end, Window.around(taps[first:end])) for first, end in _runs(taps))
 
 
 def _runs(taps: Sequence[Tap]) -> list[tuple[int, int]]:
@@ -84,8 +81,7 @@ def convolve(
 ) -> Tensor:
     """Applies `weight` (out, in / groups, taps), in x's dtype."""
     total = None
-    for first, end, fields in _windows(stencil.text):
-        window = Window(*fields)
+    for first, end, window in _windows(stencil.text):
         kernel = window.kernel(weight if end - first == weight.shape[2] else weight[..., first:end])
         part = _convolve_window(x, kernel, bias if first == 0 else None, window, stencil, groups)
         total = part if total is None else total + part

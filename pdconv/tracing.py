@@ -1,0 +1,45 @@
+"""Keeps the work that depends on settings alone out of compiled graphs."""
+
+from collections.abc import Callable
+from functools import wraps
+from itertools import count
+from types import SimpleNamespace
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+# Dynamo calls methods only on objects that it can find again, so results get a home here.
+_results = SimpleNamespace()
+_numbers = count()
+
+
+def at_compile_time(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Makes torch.compile run `function` while it traces, and specialise on its arguments."""
+
+    def evaluate(*args: Any, **kwargs: Any) -> str:
+        name = f"result_{next(_numbers)}"
+        setattr(_results, name, function(*args, **kwargs))
+        return name
+
+    # `torch.compiler.assume_constant_result`, without the second that importing Dynamo takes.
+    evaluate._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+    @wraps(function)
+    def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if not torch.compiler.is_dynamo_compiling():
+            return function(*args, **kwargs)
+        keywords = {key: _specialised(value) for key, value in kwargs.items()}
+        return getattr(_results, evaluate(*_specialised(args), **keywords))
+
+    return wrapper
+
+
+def _specialised(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return tuple([_specialised(item) for item in value])
+    if isinstance(value, (int, float)):
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    return value
