@@ -110,20 +110,20 @@ SDNET = Recipe(
 STDNET = Recipe(epochs=60, batch_size=8, loss=("bce", "iou", "ssim"), backbone_rate=0.01, size=256)
 DDNET = Recipe(epochs=500, batch_size=16, loss=("mse",), lr=1e-4, milestones=(1.0,), size=224)
 SHORT = Recipe(
-    epochs=40,
+    epochs=22,
     batch_size=16,
     loss=("bce", "iou"),
-    optimizer="adamw",
-    lr=3e-3,
+    optimizer="muon",
+    lr=1e-2,
     beta2=0.99,
-    weight_decay=0.05,
+    weight_decay=0.03,
     schedule="one-cycle",
     clip_norm=2.0,
     average=0.998,
-    size=224,
-    start_size=96,
+    size=192,
+    start_size=80,
     crop=0.15,
-    jitter=0.2,
+    jitter=0.1,
     cache=True,
     options={"norm": True},
 )
