@@ -13,8 +13,8 @@ from .pixels import (
     pixel_tile,
     pixels,
     read,
+    read_beside,
     real_dtype,
-    spacing,
     tile_count,
     write,
 )
@@ -142,8 +142,7 @@ def _hidden(
                     found = borders & (1 << first + i) != 0
                 else:
                     found = tapped(taps, code, pixel, inside, size, size)[1] & exists
-                step = spacing(x, image_step(taps, code, size))
-                values = tl.load(centres + step, found, 0.0).to(REAL)
+                values = read_beside(x, centres, image_step(taps, code, size), found).to(REAL)
                 if affine is not None:
                     values = tl.where(found, values * scale + shift, 0.0)
                 total += values * tl.load(weight + first + i)

@@ -88,12 +88,13 @@ def addresses(x, sample, pixel, channel):
 
 
 @triton.jit
-def spacing(x, pixel_count):
-    """The elements between pixels that lie so many apart."""
+def read_beside(x, centres, pixel_count, inside):
+    """Reads so many pixels past some addresses."""
     if x.interleaved:
-        return tl.cast(pixel_count, tl.int64) * x.outer_stride * x.grain
+        centres += tl.cast(pixel_count, tl.int64) * x.outer_stride * x.grain
     else:
-        return pixel_count
+        centres += pixel_count
+    return tl.load(centres, inside, 0.0)
 
 
 @triton.jit
