@@ -96,7 +96,7 @@ class Planner {
   template <class Footprint>
   bool fits() {
     std::fill_n(plan_.tap, kMaxSlots, -1);
-    std::fill_n(plan_.readers, kMaxSlots, 0);
+    std::fill_n(plan_.slots_read, kMaxBranches, 0);
     plan_.far_branch = -1;
     if (job_.stencil.count > Footprint::kSlots) return false;
     if (plan_.replicate && !kReplicates<Footprint::kReach>) return false;
@@ -112,13 +112,13 @@ class Planner {
       plan_.tap[slot] = k;
       for (int b = 0; b < job_.branches; ++b) {
         if (!job_.reads(b, k)) continue;
-        plan_.readers[slot] |= 1 << b;
+        plan_.slots_read[b] |= uint64_t{1} << slot;
         if (slot < Footprint::Core::kSlots) continue;
         if (plan_.far_branch >= 0 && plan_.far_branch != b) return false;
         plan_.far_branch = b;
       }
     }
-    return true;
+    return Footprint::Core::kSlots == Footprint::kSlots || plan_.far_branch >= 0;
   }
 
   Plan plan(int reach, int blocks_per_multiprocessor) {

@@ -80,10 +80,9 @@ struct TileWorker {
   template <int N>
   __device__ __forceinline__ void load_weights(int branch, float (&weights)[N]) const {
     const float* taps = plan.weight + entry(branch) * plan.taps;
+    const uint64_t used = plan.slots_read[branch];
 #pragma unroll
-    for (int k = 0; k < N; ++k) {
-      weights[k] = plan.readers[k] >> branch & 1 ? __ldg(taps + plan.tap[k]) : 0;
-    }
+    for (int k = 0; k < N; ++k) weights[k] = used >> k & 1 ? __ldg(taps + plan.tap[k]) : 0;
   }
 
   // Adds up the sums of the threads that share a channel. Returns whether this one has the totals.
@@ -205,7 +204,7 @@ struct TileWorker {
         });
       }
     }
-    // Beside every branch's sums, a wide window has registers for only two rows.
+    // The moments' sums leave a wide window the registers for only two rows.
     constexpr int kHeight = kPass == Pass::kMomentsBackward && kMiddle > 1 ? 2 : kStrip;
     for_each_strip<kHeight>([&](int row) {
       const Window<Footprint, kHeight> window(y(row), kYPitch, plan.y.column_step);

@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kBlockThreads, resident_blocks(kBranchSlots<Fo
 // region y, and backpropagates that. `Used` is as much of the footprint as the branch reads.
 template <class Used, class Worker, int N>
 __device__ __forceinline__ void backpropagate_branch(const Worker& worker, int branch,
-                                                     float (&weight_sums)[N],
+                                                     bool accumulate, float (&weight_sums)[N],
                                                      float (&extra_sums)[kExtraSums]) {
   const Plan& plan = worker.plan;
   float weights[N];
@@ -146,20 +146,17 @@ __device__ __forceinline__ void backpropagate_branch(const Worker& worker, int b
     }
   };
   if (worker.active) {
-    // Pairs of rows finish the halo. They also spare the registers that a wide window lacks.
     int row = -Used::kReach;
     const int end = plan.rows + Used::kReach;
-    if constexpr (Used::kReach < 2) {
+    // Beside every branch's sums, a wide window has registers for only one row.
+    constexpr int kHeight = Used::kReach > 1 ? 1 : kStrip;
 #pragma unroll 1
-      for (; row + kStrip <= end; row += kStrip)
-        recompute(row, std::integral_constant<int, kStrip>{});
-    }
-#pragma unroll 1
-    for (; row < end; row += 2) recompute(row, std::integral_constant<int, 2>{});
+    for (; row + kHeight <= end; row += kHeight)
+      recompute(row, std::integral_constant<int, kHeight>{});
+    if constexpr (Used::kReach == 1) recompute(row, std::integral_constant<int, 2>{});
   }
   __syncthreads();
-  worker.template backpropagate<Used>(weights, plan.has_carry || branch > 0, weight_sums,
-                                      extra_sums);
+  worker.template backpropagate<Used>(weights, accumulate, weight_sums, extra_sums);
   __syncthreads();
 }
 
@@ -167,37 +164,38 @@ template <class Footprint>
 __global__ void __launch_bounds__(kBlockThreads,
                                   resident_blocks(kBranchSlots<Footprint> + Footprint::kSlots))
     tiled_moments_backward(const __grid_constant__ Plan plan) {
-  constexpr int kBranches = Footprint::kBranches, kSlots = Footprint::kSlots;
   using Core = typename Footprint::Core;
+  constexpr bool kHasFarBranch = Core::kSlots < Footprint::kSlots;
+  constexpr int kNearBranches = Footprint::kBranches - kHasFarBranch;
   TileWorker<Pass::kMomentsBackward, Footprint::kReach> worker(plan);
-  // Registers take no run-time index, so the sums rotate: the current branch's are always first.
-  // Those past the core have one owner, and stay there.
-  float weight_sums[kBranches][kSlots] = {}, extra_sums[kExtraSums] = {};
+  float near_sums[kNearBranches][Core::kSlots] = {}, far_sums[Footprint::kSlots] = {};
+  float extra_sums[kExtraSums] = {};
   const auto for_each_branch = [&](auto body) {
+    if constexpr (kHasFarBranch) body(Footprint{}, plan.far_branch, far_sums, true);
 #pragma unroll 1
-    for (int branch = 0; branch < kBranches; ++branch) {
-      if (branch < plan.branches) body(branch);
+    for (int near = 0; near < kNearBranches; ++near) {
+      const int branch = near + (kHasFarBranch && near >= plan.far_branch);
+      if (branch < plan.branches) body(Core{}, branch, near_sums[0], !kHasFarBranch && near == 0);
+      // Registers take no run-time index, so the sums rotate: the current branch's come first.
 #pragma unroll
       for (int k = 0; k < Core::kSlots; ++k) {
-        const float done = weight_sums[0][k];
+        const float done = near_sums[0][k];
 #pragma unroll
-        for (int b = 1; b < kBranches; ++b) weight_sums[b - 1][k] = weight_sums[b][k];
-        weight_sums[kBranches - 1][k] = done;
+        for (int b = 1; b < kNearBranches; ++b) near_sums[b - 1][k] = near_sums[b][k];
+        near_sums[kNearBranches - 1][k] = done;
       }
     }
   };
   worker.for_each_tile([&] {
-    for_each_branch([&](int branch) {
-      if (Core::kSlots < kSlots && branch == plan.far_branch) {
-        backpropagate_branch<Footprint>(worker, branch, weight_sums[0], extra_sums);
-      } else {
-        backpropagate_branch<Core>(worker, branch, weight_sums[0], extra_sums);
-      }
+    for_each_branch([&](auto used, int branch, auto& sums, bool first) {
+      backpropagate_branch<decltype(used)>(worker, branch, plan.has_carry || !first, sums,
+                                           extra_sums);
     });
     if (plan.result.data) store_tile(plan, worker.tile);
     __syncthreads();
   });
-  for_each_branch([&](int branch) { publish(worker, branch, weight_sums[0], extra_sums); });
+  for_each_branch(
+      [&](auto, int branch, auto& sums, bool) { publish(worker, branch, sums, extra_sums); });
 }
 
 template <class Footprint>

@@ -145,10 +145,9 @@ struct Plan {
   Transfer sources[3], result;
   size_t shared_bytes;
 
-  // For each slot of the footprint, the stencil's tap there or -1, and the branches that read it.
-  int8_t tap[kMaxSlots];
-  uint8_t readers[kMaxSlots];
-  int far_branch;  // the one branch that reads past the footprint's core, or -1
+  int tap[kMaxSlots];                 // the stencil's tap in each slot of the footprint, or -1
+  uint64_t slots_read[kMaxBranches];  // a bit for each slot
+  int far_branch;                     // the one branch that reads past the footprint's core, or -1
   const float *weight, *bias, *affine, *moments, *grad_moments;
   float share;  // one over the number of outputs in a channel
   void* partials;

@@ -41,6 +41,7 @@ STENCILS = {
     "five branches": Stencil(square(1), readers=[31, 7, 15, 23, 3, 31, 7, 7, 31]),
     "eight branches": Stencil(square(1), readers=[255] * 9),
     "radial": Stencil(on_images(RADIAL), readers=[15] * 4 + [3] + [15] * 4 + [8] * 8),
+    "radial first": Stencil(on_images(RADIAL), readers=[7] * 9 + [1] * 8),
     "two radials": Stencil(on_images(RADIAL), readers=[3] * 17),
     "5x5": Stencil(square(2)),
     "7x7": Stencil(square(3)),
