@@ -13,7 +13,7 @@ from . import norms as batch_norms
 from .norms import Norm
 from .ops.block import block
 from .ops.checks import autocast, autocasting, check_activation, check_tensor, no_autocast, widened
-from .ops.dense import dense
+from .ops.dense import NONE, Neighbours, dense
 from .ops.depthwise import depthwise
 from .ops.moments import moments
 from .ops.operator import Maybe, is_channels_last, layout_of
@@ -35,7 +35,7 @@ class Branches(NamedTuple):
 
     def _flat_weights(self) -> Tensor:
         """(out * in / groups, the weights of all branches), in at least fp32."""
-        weights = self.weights
+        weights = list(self.weights)
         if len(weights) > 1:
             weights = [torch.cat(weights if self.plan.stackable else _flattened(weights), 2)]
         shape = weights[0].shape
@@ -157,43 +157,40 @@ def apply_stencil(
     bias: Maybe,
     stencil: Stencil,
     groups: int,
-    relu: bool = False,
-    residual: Maybe = None,
-    pool: bool = False,
+    residual: Maybe,
+    fused: Neighbours,
 ) -> Tensor:
     """Applies a folded `weight` (out * in / groups, taps) with the operator that suits it."""
     inputs = x.shape[1] // groups
     if inputs == 1 and weight.shape[0] == groups:
-        return _finish(depthwise(x, weight, bias, stencil), relu, residual, pool)
-    weight = weight.view(-1, inputs, weight.shape[1])
-    return dense(x, weight, bias, stencil, groups, residual, False, relu, pool)
+        return _finish(depthwise(x, weight, bias, stencil), residual, fused)
+    return dense(
+        x, weight.view(-1, inputs, weight.shape[1]), bias, stencil, groups, residual, fused
+    )
 
 
-def _finish(y: Tensor, relu: bool, residual: Maybe, pool: bool) -> Tensor:
-    y = y.relu_() if relu else y
+def _finish(y: Tensor, residual: Maybe, fused: Neighbours) -> Tensor:
+    y = y.relu_() if fused.relu else y
     if residual is not None:
         check_tensor("residual", residual, y.shape, y, y.dtype)
         y = y + residual
-    return max_pool(y) if pool else y
+    y = max_pool(y) if fused.pool else y
+    return y.contiguous(memory_format=layout_of(y, True)) if fused.channels_last else y
 
 
 def convolve(
-    input: Tensor,
-    branches: Branches,
-    relu: bool = False,
-    residual: bool = False,
-    pool: bool = False,
+    input: Tensor, branches: Branches, residual: bool = False, fused: Neighbours = NONE
 ) -> Tensor:
-    """pool?(relu?(the difference convolution of input) + input?)."""
+    """The difference convolution of `input`, which with `residual` is also added."""
     plan, groups, first = branches.plan, branches.groups, branches.weights[0]
     batch = prepared_input(input, plan.rank, first.shape[1] * groups, first)
     x, skip = pad_first(batch, plan), batch if residual else None
     is_depthwise = first.shape[1] == 1 and first.shape[0] == groups
     if not is_depthwise and branches.needs_batch_statistics():
-        y = _finish(_normalised_dense(x, branches), relu, skip, pool)
+        y = _finish(_normalised_dense(x, branches), skip, fused)
     else:
         weight, bias, x = branches.folded_for(x)
-        y = apply_stencil(x, weight, bias, plan.stencil, groups, relu, skip, pool)
+        y = apply_stencil(x, weight, bias, plan.stencil, groups, skip, fused)
     return y if input.dim() == plan.rank else y.squeeze(0)
 
 

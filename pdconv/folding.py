@@ -124,7 +124,7 @@ def _scaled(layer: Any, scale: Tensor, shift: Tensor) -> nn.Module | None:
         layer._modules = {**layer._modules, next(reversed(layer._modules)): last}
         return layer
     plain = type(layer) in (nn.Conv2d, nn.Conv3d)
-    if not plain and (type(layer) is not FoldedConv or layer.relu or layer.residual or layer.pool):
+    if not plain and (type(layer) is not FoldedConv or layer.residual or any(layer.fused)):
         return None
     if layer.weight.dtype.itemsize < 4:
         return None  # rounding again would undo the zero sum of a difference kernel

@@ -8,7 +8,7 @@ from .dcr import Branches, check_branches, convolve, prepared_input, residual_bl
 from .norms import batch_norm
 from .ops.checks import autocast, widened
 from .ops.deform import deform_conv2d
-from .ops.dense import dense
+from .ops.dense import Neighbours, dense
 from .patterns import DEFAULT_BRANCHES, Branch, as_offset
 from .plan import Size, clip_plan, image_plan
 from .stencil import Stencil
@@ -181,5 +181,5 @@ def dense_stencil(
     if residual is not None:
         residual = autocast(residual if input.dim() == rank else residual.unsqueeze(0))
     bias = None if bias is None else widened(bias)
-    y = dense(x, widened(weight), bias, taps, 1, residual, relu_input, relu, pool)
+    y = dense(x, widened(weight), bias, taps, 1, residual, Neighbours(relu_input, relu, pool))
     return y if input.dim() == rank else y.squeeze(0)

@@ -153,7 +153,7 @@ TIME = clip_plan(NAMES[:3], 1.0, "wt", "replicate").stencil.text
 OPERATORS = {
     "depthwise": ([(2, 3, 2, 4, 5), (3, 9), (3,)], [TIME]),
     "moments": ([(2, 3, 4, 5), (3, 3, 9), (2, 3)], [SQUARE]),
-    "dense": ([(2, 3, 4, 5), (4, 3, 9), (4,), (2, 4, 4, 5)], [SQUARE, True, False, False]),
+    "dense": ([(2, 3, 4, 5), (4, 3, 9), (4,), (2, 4, 4, 5)], [SQUARE, True, False, False, True]),
     "block": ([(2, 3, 4, 5), (3, 9), (3,), (2, 3), (4, 3), (4, 3), (4,)], [SQUARE]),
     "pool": ([(2, 3, 4, 5)], []),
 }

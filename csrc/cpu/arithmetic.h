@@ -13,7 +13,10 @@ struct Cursor {
   T* data = nullptr;
   Index step = 0, row = 0;
 
-  Cursor at_row(Index r) const { return {data + r * row, step, row}; }
+  // Run r, from its vector `first` on, taking every `nth`.
+  Cursor at_row(Index r, Index first = 0, Index nth = 1) const {
+    return {data + r * row + first * step, step * nth, row};
+  }
 };
 
 template <int K, class V>
@@ -56,7 +59,12 @@ template <class T>
 struct InputCursors {
   Cursor<T> x, addend, grad_x;
 
-  InputCursors at_row(Index r) const { return {x.at_row(r), addend.at_row(r), grad_x.at_row(r)}; }
+  InputCursors at_row(Index r, Index first = 0, Index nth = 1) const {
+    return {x.at_row(r, first, nth), addend.at_row(r, first, nth), grad_x.at_row(r, first, nth)};
+  }
+
+  // For a later pass, which adds to what the first one wrote.
+  InputCursors resumed() const { return {x, grad_x, grad_x}; }
 };
 
 // A group's per-channel affine on the input, with the sums that make its gradient.

@@ -63,7 +63,8 @@ void block_forward(int threads, const Stencil& stencil, const View& x, const Vie
   with_real_type(x.dtype, [&](auto real) {
     using R = decltype(real);
     const DepthwiseParameters<R> parameters(weight, false, hidden_bias, affine);
-    const Matrices<R> mixer(pointwise, 1, 0), bypass(shortcut, 1, 0), biases(bias, 1, 0);
+    const Matrices<R> mixer(pointwise, 1, 0, threads), bypass(shortcut, 1, 0, threads),
+        biases(bias, 1, 0);
     const Index inputs = x.size[kChannel], outputs = out.size[kChannel];
     const Tiling tiling = block_tiling<R>(threads, stencil, x, outputs);
     parallel_parts(tiling.parts(), tiling.size(), [&](int, Index begin, Index end) {
@@ -96,7 +97,7 @@ void block_backward(int threads, const Stencil& stencil, const View& grad, const
   with_real_type(x.dtype, [&](auto real) {
     using R = decltype(real);
     const DepthwiseParameters<R> parameters(weight, false, hidden_bias, affine);
-    const Matrices<R> mixer(pointwise, 0, 1);
+    const Matrices<R> mixer(pointwise, 0, 1, threads);
     const Index inputs = x.size[kChannel], outputs = grad.size[kChannel];
     const Tiling tiling = block_tiling<R>(threads, stencil, x, 2 * outputs);
     const PartialMatrices<R> partials(grad_pointwise ? tiling.parts() : 0, 1, outputs, inputs);

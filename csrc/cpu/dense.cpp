@@ -89,7 +89,7 @@ template <class R>
 void forward(int threads, const Stencil& stencil, const View& x, const View& weight,
              const View& bias, const View& residual, bool relu_input, bool relu, const View& out,
              const View& winners) {
-  const Matrices<R> weights(weight, 1, 0), biases(bias, 1, 0);
+  const Matrices<R> weights(weight, 1, 0, threads), biases(bias, 1, 0);
   const Index inputs = x.size[kChannel], outputs = out.size[kChannel];
   const Tiling tiling = dense_tiling<R>(threads, stencil, out, weight, winners ? 4 : 1);
   const Reach reach(stencil);
@@ -197,7 +197,7 @@ void backward(int threads, const Stencil& stencil, const View& grad, const View&
               const View& weight, bool relu_input, const View& relu_out, const View& winners,
               const View& grad_x, const View& grad_weight, const View& grad_bias) {
   const Index inputs = x.size[kChannel], outputs = grad.size[kChannel];
-  const Matrices<R> weights(grad_x ? weight : View{}, 0, 1);
+  const Matrices<R> weights(grad_x ? weight : View{}, 0, 1, threads);
   const View unpooled_outputs = output_shape(stencil, x);
   const Tiling tiling = dense_tiling<R>(threads, stencil, x, weight, 1);
   const PartialMatrices<R> partials(grad_weight ? tiling.parts() : 0, stencil.count, inputs,

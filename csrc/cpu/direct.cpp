@@ -13,7 +13,8 @@ std::optional<Lanes> direct_lanes(const Stencil& stencil, const TapOrder& order,
                                   std::initializer_list<const View*> views) {
   const Tap centre = order.centre, shrink = stencil.shrink;
   const bool moved = centre.t | centre.y | centre.x | shrink.t | shrink.y | shrink.x;
-  if (!order.has_grid || order.count != 9 || order.across.t || stencil.stride_y != 1 || moved)
+  if (order.dilations[0] != 1 || order.count != 9 || order.across.t || stencil.stride_y != 1 ||
+      moved)
     return {};
   const auto all_along = [&](Axis axis) {
     return std::all_of(views.begin(), views.end(), [&](const View* view) {
@@ -202,7 +203,7 @@ void forward(int threads, const TapOrder& order, Lanes lanes, const View& x, con
       if (!groups.hold(box.channels)) groups.prepare(box.channels);
       strips.cover(box, [&](const Strip<T>& strip, const auto& start, Index group) {
         const GroupState<R>& state = groups.begin()[group];
-        filter_strip(strip, state.weights, state.bias, false, start.in(out));
+        filter_strip(strip, state.weights, state.bias, false, false, start.in(out));
       });
     }
   });

@@ -12,14 +12,34 @@ constexpr int kMaxVectors = kRegisters == 32 ? 4 : 3;
 // The most rows whose sums fit in registers beside a row of B and a value of A.
 constexpr int rows_for(int vectors) { return std::min(8, (kRegisters - 1 - vectors) / vectors); }
 
-template <class R, int Rows, int Vectors>
+#ifdef __AVX512F__
+PDCONV_INLINE Vec<float> load_half_twice(const float* values) {
+  return _mm512_maskz_broadcast_f32x8(0xffff, _mm256_loadu_ps(values));
+}
+PDCONV_INLINE Vec<float> join_halves(Vec<float> low, Vec<float> high) {
+  return _mm512_mask_blend_ps(0xff00, low, high);
+}
+PDCONV_INLINE Vec<float> swap_halves(Vec<float> v) {
+  return _mm512_maskz_shuffle_f32x4(0xffff, v, v, 0x4e);
+}
+#endif
+
+// With `Paired`, the last vector is at most half full, so two rows share one. That saves a quarter
+// of the multiplications at the decoders' width of 24.
+template <class R, int Rows, int Vectors, bool Paired>
 PDCONV_INLINE void multiply_patch(const Product<R>& p, Index row, Index column) {
-  constexpr int L = kLanes<R>;
+  constexpr int L = kLanes<R>, kWhole = Vectors - Paired;
   const Index a_row = p.a_row, a_depth = p.a_depth, b_depth = p.b_depth, depth = p.depth;
+  const auto load_vector = [](const R* values, int v) PDCONV_INLINE_LAMBDA {
+    if constexpr (Paired) {
+      if (v == kWhole) return load_half_twice(values + v * L);
+    }
+    return load(values + v * L);
+  };
   Vec<R> sum[Rows][Vectors];
   PDCONV_UNROLL
   for (int v = 0; v < Vectors; ++v) {
-    const Vec<R> bias = p.bias ? load(p.bias + column + v * L) : Vec<R>{};
+    const Vec<R> bias = p.bias ? load_vector(p.bias + column, v) : Vec<R>{};
     PDCONV_UNROLL
     for (int r = 0; r < Rows; ++r) sum[r][v] = bias;
   }
@@ -28,16 +48,25 @@ PDCONV_INLINE void multiply_patch(const Product<R>& p, Index row, Index column) 
     const R* b = p.b + p.terms[term].b + column;
 #pragma GCC unroll 2
     for (Index k = depth; k > 0; --k, a += a_depth, b += b_depth) {
-      Vec<R> weights[Vectors];
+      Vec<R> weights[Vectors], first_of_pair = {};
       PDCONV_UNROLL
-      for (int v = 0; v < Vectors; ++v) weights[v] = load(b + v * L);
+      for (int v = 0; v < Vectors; ++v) weights[v] = load_vector(b, v);
       PDCONV_UNROLL
       for (int r = 0; r < Rows; ++r) {
         const Vec<R> value = splat(a[r * a_row]);
         PDCONV_UNROLL
-        for (int v = 0; v < Vectors; ++v) sum[r][v] += value * weights[v];
+        for (int v = 0; v < kWhole; ++v) sum[r][v] += value * weights[v];
+        if constexpr (Paired) {
+          if (r % 2 == 0) first_of_pair = value;
+          if (r % 2 || r == Rows - 1)
+            sum[r & ~1][kWhole] += join_halves(first_of_pair, value) * weights[kWhole];
+        }
       }
     }
+  }
+  if constexpr (Paired) {
+    PDCONV_UNROLL
+    for (int r = 1; r < Rows; r += 2) sum[r][kWhole] = swap_halves(sum[r - 1][kWhole]);
   }
   const auto for_each_sum = [&](auto&& visit) PDCONV_INLINE_LAMBDA {
     PDCONV_UNROLL
@@ -67,7 +96,7 @@ PDCONV_INLINE void multiply_patch(const Product<R>& p, Index row, Index column) 
   });
 }
 
-template <class R, int Rows, int Vectors>
+template <class R, int Rows, int Vectors, bool Paired>
 __attribute__((noinline)) void multiply_rows(const Product<R>& p, Index row, Index column) {
   Prefetcher* const prefetcher = Prefetcher::current();
   // Leave a remainder that patches one row shorter divide, as much shorter ones run slower.
@@ -75,16 +104,21 @@ __attribute__((noinline)) void multiply_rows(const Product<R>& p, Index row, Ind
   for (const Index end = p.rows - (shorter <= rows ? shorter : rows % Rows); row < end;
        row += Rows) {
     if (prefetcher) prefetcher->advance(Rows * Vectors * p.depth * p.term_count);
-    multiply_patch<R, Rows, Vectors>(p, row, column);
+    multiply_patch<R, Rows, Vectors, Paired>(p, row, column);
   }
   if constexpr (Rows > 1) {
-    if (row < p.rows) multiply_rows<R, Rows - 1, Vectors>(p, row, column);
+    if (row < p.rows) multiply_rows<R, Rows - 1, Vectors, Paired>(p, row, column);
   }
 }
 
 template <class R, int Vectors = kMaxVectors>
 void multiply_panel(const Product<R>& p, Index column, int vectors) {
-  if (vectors == Vectors) return multiply_rows<R, rows_for(Vectors), Vectors>(p, 0, column);
+  if constexpr (kLanes<R> == 16 && Vectors > 1) {
+    const bool paired =
+        vectors == Vectors && 2 * (p.columns - column) <= (2 * Vectors - 1) * kLanes<R>;
+    if (paired) return multiply_rows<R, rows_for(Vectors), Vectors, true>(p, 0, column);
+  }
+  if (vectors == Vectors) return multiply_rows<R, rows_for(Vectors), Vectors, false>(p, 0, column);
   if constexpr (Vectors > 1) multiply_panel<R, Vectors - 1>(p, column, vectors);
 }
 

@@ -94,7 +94,7 @@ class PartialMatrices {
                        }
                      }
                    });
-    parts_[0].store(parameter, row_axis, column_axis);
+    parts_[0].store(parameter, row_axis, column_axis, parts);
   }
 
  private:

@@ -54,30 +54,38 @@ __attribute__((noinline)) void backpropagate(const Strip<T>& strip, const Vec<Re
 
 TapOrder::TapOrder(const Stencil& stencil, int chosen, int sign)
     : branch(std::max(chosen, 0)), direction(sign) {
-  const auto used = [&](int k) { return chosen < 0 || stencil.readers[k] >> branch & 1; };
+  bool left[kMaxTaps];
+  for (int k = 0; k < stencil.count; ++k) left[k] = chosen < 0 || stencil.readers[k] >> branch & 1;
   const Reach reach(stencil);
   const Tap low = reach.low, high = reach.high;
   centre = {(low.t + high.t) / 2, (low.y + high.y) / 2, (low.x + high.x) / 2};
   across = low.t == high.t ? Tap{0, 1, 0} : Tap{1, 0, 0};
-  std::fill_n(index, 9, -1);
-  for (int k = 0; k < stencil.count; ++k) {
-    const Tap tap = stencil.taps[k];
-    const int t = tap.t - centre.t, y = tap.y - centre.y, x = tap.x - centre.x;
-    const int row = across.t ? t : y, elsewhere = across.t ? y : t;
-    if (used(k) && !elsewhere && std::abs(row) <= 1 && std::abs(x) <= 1)
-      index[4 + direction * (3 * x + row)] = k;
+  for (int d = 1; d <= high.x - centre.x && grids < kMostGrids && stencil.stride_x == 1; ++d) {
+    int* const grid = index + count;
+    std::fill_n(grid, 9, -1);
+    const auto on_grid = [d](int offset) { return offset == 0 || std::abs(offset) == d; };
+    for (int k = 0; k < stencil.count; ++k) {
+      const Tap tap = stencil.taps[k];
+      const int t = tap.t - centre.t, y = tap.y - centre.y, x = tap.x - centre.x;
+      const int row = across.t ? t : y, elsewhere = across.t ? y : t;
+      if (left[k] && !elsewhere && on_grid(row) && on_grid(x))
+        grid[4 + direction * (3 * x + row) / d] = k;
+    }
+    if (std::count(grid, grid + 9, -1) != (grid[4] < 0)) continue;
+    std::for_each(grid, grid + 9, [&](int k) {
+      if (k >= 0) left[k] = false;
+    });
+    dilations[grids++] = d, count += 9;
   }
-  has_grid = stencil.stride_x == 1 && std::count(index, index + 9, -1) == (index[4] < 0);
-  const int first = count = has_grid ? 9 : 0;
   for (int k = 0; k < stencil.count; ++k) {
-    if (used(k) && std::find(index, index + first, k) == index + first) index[count++] = k;
+    if (left[k]) index[count++] = k;
   }
 }
 
 template <class T>
 void filter_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights, Vec<RealOf<T>> bias,
-                  bool relu, Cursor<T> out) {
-  Filtering<T, 9> body(weights, bias, false, relu);
+                  bool accumulate, bool relu, Cursor<T> out) {
+  Filtering<T, 9> body(weights, bias, accumulate, relu);
   body.out = out;
   strip.ahead ? slide<true>(strip, body) : slide<false>(strip, body);
 }
@@ -90,9 +98,9 @@ void backpropagate_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights,
                  : backpropagate<T, false>(strip, weights, inputs, weight_sums, affine);
 }
 
-#define PDCONV_INSTANTIATE(T, R)                                                            \
-  template void filter_strip(const Strip<T>&, const Vec<R>*, Vec<R>, bool, Cursor<T>);      \
-  template void backpropagate_strip(const Strip<T>&, const Vec<R>*, const InputCursors<T>&, \
+#define PDCONV_INSTANTIATE(T, R)                                                             \
+  template void filter_strip(const Strip<T>&, const Vec<R>*, Vec<R>, bool, bool, Cursor<T>); \
+  template void backpropagate_strip(const Strip<T>&, const Vec<R>*, const InputCursors<T>&,  \
                                     Vec<R>*, AffineSums<R>&);
 PDCONV_INSTANTIATE(float, float)
 PDCONV_INSTANTIATE(Half, float)

@@ -7,11 +7,14 @@
 
 namespace pdconv::cpu {
 
-// A branch's taps, with those first that make a 3x3 of adjacent pixels.
+// A branch's taps, with those first that make 3x3 grids about one centre, such as radial's two.
+// A grid's nine run along `across` first, and then along the columns.
 struct TapOrder {
+  static constexpr int kMostGrids = 2, kMost = kMaxTaps + 9 * kMostGrids;
+
   int branch, direction, count = 0;
-  int index[kMaxTaps + 1];  // in the stencil; -1 for a grid's missing centre
-  bool has_grid = false;    // if so it runs across, along `across`, and then along the columns
+  int index[kMost];  // in the stencil; -1 for a grid's missing centre
+  int grids = 0, dilations[kMostGrids] = {};
   Tap centre = {}, across = {};
 
   // `chosen` is a branch, or -1 for all taps. `sign` is -1 to go against them.
@@ -32,7 +35,7 @@ struct Strip {
 // The output has the lanes of masks[1].
 template <class T>
 void filter_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights, Vec<RealOf<T>> bias,
-                  bool relu, Cursor<T> out);
+                  bool accumulate, bool relu, Cursor<T> out);
 
 template <class T>
 void backpropagate_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights,

@@ -68,26 +68,36 @@ template <class R, int K, bool Affine>
 __attribute__((noinline)) void backpropagate_some(const Sweep& sweep, const Taps<R>& taps,
                                                   int first, Cursor<R> grad, InputCursors<R> inputs,
                                                   Sums<R>& sums) {
-  if (first > 0) inputs.addend = inputs.grad_x;
+  if (first > 0) inputs = inputs.resumed();
   Backpropagating<R, K, Affine> body(taps.weights + first, sums.weights + first, sums.affine);
   gather<R, K>(sweep, taps.offsets + first, grad, 2 * K + 4, body,
                [&](Index row) { body.at = inputs.at_row(row); });
   body.finish(sums.weights + first, sums.affine);
 }
 
-// Calls `body(strip, row)` for the grid's part in each run, if it can slide. Returns the taps done.
+// Calls `body(strip, its first tap, row, first vector, dilation)` for the grids, if they can slide
+// along the runs. A dilated one makes interleaved strips. Returns how many taps that has done.
 template <class R, class Body>
-PDCONV_INLINE int slide_grid(const Sweep& sweep, const Taps<R>& taps, Cursor<R> in, int work,
-                             Body&& body) {
-  if (!taps.order.has_grid || taps.offsets[7] - taps.offsets[4] != in.step) return 0;
-  const Index across = taps.offsets[5] - taps.offsets[4];
+PDCONV_INLINE int slide_grids(const Sweep& sweep, const Taps<R>& taps, Cursor<R> in, int work,
+                              Body&& body) {
+  const TapOrder& order = taps.order;
+  if (!order.grids || taps.offsets[7] - taps.offsets[4] != order.dilations[0] * in.step) return 0;
   const LaneMask<R> lanes{0, sweep.lanes};
-  Strip<R> strip{nullptr, sweep.vectors, in.step, {-across, 0, across}, {lanes, lanes, lanes}};
-  for_each_run(sweep, work, [&](Index row) {
-    strip.centre = in.at_row(row).data + taps.offsets[4];
-    body(strip, row);
+  Strip<R> strip{nullptr, 0, 0, {}, {lanes, lanes, lanes}};
+  for_each_run(sweep, order.grids * work, [&](Index row) {
+    for (int grid = 0; grid < order.grids; ++grid) {
+      const Index* offsets = taps.offsets + 9 * grid;
+      const int dilation = order.dilations[grid], vectors = static_cast<int>(sweep.vectors);
+      strip.step = dilation * in.step;
+      strip.across[0] = offsets[3] - offsets[4], strip.across[2] = offsets[5] - offsets[4];
+      for (int first = 0; first < std::min(dilation, vectors); ++first) {
+        strip.centre = in.at_row(row, first).data + offsets[4];
+        strip.count = dilation == 1 ? vectors : (vectors - first - 1) / dilation + 1;
+        body(strip, 9 * grid, row, first, dilation);
+      }
+    }
   });
-  return 9;
+  return 9 * order.grids;
 }
 
 template <class R, class Term>
@@ -121,8 +131,9 @@ template <class R>
 void filter(const Sweep& sweep, const Taps<R>& taps, Cursor<R> in, Vec<R> bias, bool relu,
             Cursor<R> out) {
   const int count = taps.order.count;
-  int first = slide_grid(sweep, taps, in, 9, [&](const Strip<R>& strip, Index row) {
-    filter_strip(strip, taps.weights, bias, relu && count == 9, out.at_row(row));
+  int first = slide_grids(sweep, taps, in, 9, [&](const Strip<R>& strip, int tap, auto... place) {
+    filter_strip(strip, taps.weights + tap, bias, tap > 0, relu && tap + 9 == count,
+                 out.at_row(place...));
   });
   for (; first < count; first += kTapsAtOnce) {
     with_count(std::min(kTapsAtOnce, count - first),
@@ -133,9 +144,12 @@ void filter(const Sweep& sweep, const Taps<R>& taps, Cursor<R> in, Vec<R> bias, 
 template <class R>
 void backpropagate(const Sweep& sweep, const Taps<R>& taps, Cursor<R> grad,
                    const InputCursors<R>& inputs, Sums<R>& sums) {
-  int first = slide_grid(sweep, taps, grad, 20, [&](const Strip<R>& strip, Index row) {
-    backpropagate_strip(strip, taps.weights, inputs.at_row(row), sums.weights, sums.affine);
-  });
+  int first =
+      slide_grids(sweep, taps, grad, 20, [&](const Strip<R>& strip, int tap, auto... place) {
+        backpropagate_strip(strip, taps.weights + tap,
+                            (tap > 0 ? inputs.resumed() : inputs).at_row(place...),
+                            sums.weights + tap, sums.affine);
+      });
   for (; first < taps.order.count; first += kTapsAtOnce) {
     with_count(std::min(kTapsAtOnce, taps.order.count - first), [&](auto k) {
       sums.affine.present ? backpropagate_some<R, k, true>(sweep, taps, first, grad, inputs, sums)

@@ -66,8 +66,8 @@ PDCONV_INLINE void for_each_group(Lanes lanes, Range channels, Body&& body) {
 template <class R>
 struct Taps {
   const TapOrder& order;
-  Index offsets[kMaxTaps + 1];
-  Vec<R> weights[kMaxTaps + 1];
+  Index offsets[TapOrder::kMost];
+  Vec<R> weights[TapOrder::kMost];
 
   Taps(const Stencil& stencil, const TapOrder& branch, const Tile<R>& tile, const Group<R>& group,
        const Matrices<R>& packed)
@@ -88,7 +88,7 @@ void filter(const Sweep& sweep, const Taps<R>& taps, Cursor<R> in, Vec<R> bias, 
 
 template <class R>
 struct Sums {
-  Vec<R> weights[kMaxTaps + 1];
+  Vec<R> weights[TapOrder::kMost];
   AffineSums<R> affine;
 };
 

@@ -154,19 +154,20 @@ class Matrices {
 
   // Matrix k's element (r, c) is that of `parameter` with r along `row_axis`, c along
   // `column_axis` and k along the remaining one of its first three axes.
-  Matrices(const View& parameter, int row_axis, int column_axis)
+  Matrices(const View& parameter, int row_axis, int column_axis, int threads = 1)
       : Matrices(parameter.size[3 - row_axis - column_axis], parameter.size[row_axis],
                  parameter.size[column_axis]) {
     if (parameter) {
-      load_inside(as_image(parameter, row_axis, column_axis), tile());
+      const View image = as_image(parameter, row_axis, column_axis);
+      for_each_share(threads, [&](const Tile<R>& share) { load_inside(image, share); });
     } else {
       data_ = nullptr;
     }
   }
 
-  void store(const View& parameter, int row_axis, int column_axis) const {
-    const Tile<R> all = tile();
-    store_tile(as_image(parameter, row_axis, column_axis), all, all.box);
+  void store(const View& parameter, int row_axis, int column_axis, int threads) const {
+    const View image = as_image(parameter, row_axis, column_axis);
+    for_each_share(threads, [&](const Tile<R>& share) { store_tile(image, share, share.box); });
   }
 
   R* data() const { return data_; }
@@ -177,8 +178,20 @@ class Matrices {
   Index size() const { return depth_ * matrix_size(); }
 
  private:
-  Tile<R> tile() const {
-    return {data_, 0, pitch_, matrix_size(), {0, {0, columns_}, {0, 1}, {0, rows_}, {0, depth_}}};
+  // Shares out whole vectors of rows, as tiles whose channels are the columns.
+  template <class Body>
+  void for_each_share(int threads, Body&& body) const {
+    const Index blocks = ceil_div(rows_, kLanes<R>);
+    const int parts =
+        static_cast<int>(std::min<Index>(useful_threads(threads, 2.0 * size()), blocks));
+    parallel_parts(parts, blocks, [&](int, Index begin, Index end) {
+      const Range rows = Range{begin * kLanes<R>, end * kLanes<R>}.within(rows_);
+      body(Tile<R>{row(rows.begin),
+                   0,
+                   pitch_,
+                   matrix_size(),
+                   {0, {0, columns_}, {0, 1}, rows, {0, depth_}}});
+    });
   }
 
   View as_image(const View& parameter, int row_axis, int column_axis) const {

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from pdconv import DiffBlock2d, DiffConv2d, Fused
@@ -48,7 +47,7 @@ class Backbone(nn.Module):
 
         # The first block's pool is done by the stem, whose full-size output is then never stored.
         stem = DiffConv2d(3, width, 3, padding=1, bias=False, branches=first)
-        self.stem = Fused(stem, pool=pool_stem)
+        self.stem = Fused(stem, pool=pool_stem, channels_last=True)
         opening = block(width, width, second, shortcut=pool_stem)
         stages = [nn.Sequential(opening, *[block(width, width, kinds) for kinds in last])]
         for inputs, outputs, patch in zip(self.channels, self.channels[1:], PATCHES, strict=False):
@@ -69,7 +68,7 @@ class Backbone(nn.Module):
 
 
 def stage_outputs(stem: nn.Module, stages: nn.ModuleList, images: Tensor) -> list[Tensor]:
-    x = stem(images.contiguous(memory_format=torch.channels_last))
+    x = stem(images)
     features = []
     for stage in stages:
         x = stage(x)

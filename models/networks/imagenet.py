@@ -48,7 +48,9 @@ class Features(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         check_input(images, 16)
-        return stage_outputs(self.stem, self.stages, images)
+        return stage_outputs(
+            self.stem, self.stages, images.contiguous(memory_format=torch.channels_last)
+        )
 
 
 class TimmBackbone(Features):

@@ -125,7 +125,7 @@ class STDNet(Network):
 
     def logits(self, x: Tensor) -> Tensor:
         length = x.shape[2]
-        features = self.backbone(to_frames(x.contiguous(memory_format=torch.channels_last_3d)))
+        features = self.backbone(x.transpose(1, 2).flatten(0, 1))
         coarser = None
         for index in (3, 2, 1):
             refined, gate = self.stages[index](features[index], coarser, length)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..dcr import block_products, convolve, residual_block
 from ..norms import norm_affine
+from ..ops.dense import Neighbours
 from ..patterns import DEFAULT_BRANCHES, Branch
 from .base import DifferenceConv
 from .folded import FoldedBlock, FoldedConv
@@ -81,7 +82,8 @@ class DiffBlock2d(nn.Module):
 class Fused(nn.Module):
     """pool?(relu?(layer(x)) + x?) for one of our convolutions, in one kernel where possible.
 
-    The pool is a 2x2 max-pool, for images. `layer` is not called, so its hooks do not fire.
+    The pool is a 2x2 max-pool, for images. With `channels_last`, the output has that layout
+    whatever the input's. `layer` is not called, so its hooks do not fire.
     """
 
     def __init__(
@@ -91,20 +93,25 @@ class Fused(nn.Module):
         relu: bool = False,
         residual: bool = False,
         pool: bool = False,
+        channels_last: bool = False,
     ) -> None:
         super().__init__()
         if type(layer).forward is not DifferenceConv.forward:
             raise TypeError(f"layer must be a difference convolution, not {type(layer).__name__}")
         self.layer, self.relu, self.residual, self.pool = layer, relu, residual, pool
+        self.channels_last = channels_last
+
+    def _neighbours(self) -> Neighbours:
+        return Neighbours(False, self.relu, self.pool, self.channels_last)
 
     def forward(self, input: Tensor) -> Tensor:
-        return convolve(input, self.layer.tensors(), self.relu, self.residual, self.pool)
+        return convolve(input, self.layer.tensors(), self.residual, self._neighbours())
 
     def folded(self, fused: bool) -> nn.Module:
         conv = self.layer.folded(fused)
         if not isinstance(conv, FoldedConv):
-            return stock_epilogue(conv, self.relu, self.residual, self.pool)
-        conv.relu, conv.residual, conv.pool = self.relu, self.residual, self.pool
+            return stock_epilogue(conv, self.residual, self._neighbours())
+        conv.residual, conv.fused = self.residual, self._neighbours()
         return conv
 
     def extra_repr(self) -> str:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from ..dcr import apply_stencil, pad_first, prepared_input
 from ..ops.block import block
 from ..ops.checks import widened
+from ..ops.dense import NONE
 from ..ops.operator import Maybe
 from ..ops.pool import max_pool
 from ..plan import Plan, image_plan
@@ -31,12 +32,12 @@ class FoldedConv(nn.Module):
         self.plan, self.in_channels, self.groups = plan, in_channels, groups
         self.weight = nn.Parameter(weight.detach().clone())
         self.bias = _parameter(bias)
-        self.relu = self.residual = self.pool = False
+        self.residual, self.fused = False, NONE
 
     def forward(self, input: Tensor) -> Tensor:
         plan, weight = self.plan, widened(self.weight)
         x = prepared_input(input, plan.rank, self.in_channels, weight, any_precision=True)
-        epilogue = (self.relu, x if self.residual else None, self.pool)
+        epilogue = (x if self.residual else None, self.fused)
         bias = _widened(self.bias)
         y = apply_stencil(pad_first(x, plan), weight, bias, plan.stencil, self.groups, *epilogue)
         return y if input.dim() == plan.rank else y.squeeze(0)
@@ -46,8 +47,7 @@ class FoldedConv(nn.Module):
             return self
         channels = (self.in_channels, self.groups)
         conv = stock_convolution(self.plan, self.weight, self.bias, *channels, self.weight.dtype)
-        epilogue = (self.relu, self.residual, self.pool)
-        return stock_epilogue(conv, *epilogue) if any(epilogue) else conv
+        return stock_epilogue(conv, self.residual, self.fused)
 
 
 class FoldedBlock(nn.Module):
@@ -63,7 +63,8 @@ class FoldedBlock(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         tensors: Any = [_widened(tensor) for tensor in self._parameters.values()]
         x = prepared_input(input, 4, tensors[0].shape[0], tensors[0], any_precision=True)
-        y = block(max_pool(x) if self.downsample else x, *tensors, stencil=self.plan.stencil)
+        arguments = (max_pool(x) if self.downsample else x, *tensors, self.plan.stencil)
+        y = block(*arguments)
         return y if input.dim() == 4 else y.squeeze(0)
 
     def folded(self, fused: bool) -> nn.Module:

@@ -1,11 +1,13 @@
 """Builds the `torch.nn` forms of our layers. Where a sum is needed, `torch.fx` holds it."""
 
 import operator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from ..ops.dense import NONE, Neighbours
 from ..ops.reference import round_keeping_sum
 from ..plan import Plan
 
@@ -28,8 +30,16 @@ def stock_convolution(
     replicate = plan.stencil.replicate_time
     conv: nn.Conv2d | nn.Conv3d
     if plan.plane is None:
-        geometry = (plan.stride, plan.padding, plan.dilation, groups, False, plan.padding_mode)
-        conv = nn.Conv2d(*channels, (rows, columns), *geometry, device="meta")
+        geometry: Any = (
+            plan.stride,
+            plan.padding,
+            plan.dilation,
+            groups,
+            False,
+            plan.padding_mode,
+            "meta",
+        )
+        conv = nn.Conv2d(*channels, (rows, columns), *geometry)
     else:
         padding = plan.on_axes(0 if replicate else plan.padding[0], plan.padding[1], 0)
         size = plan.on_axes(rows, columns, 1)
@@ -42,14 +52,20 @@ def stock_convolution(
     return conv
 
 
-def stock_epilogue(conv: nn.Module, relu: bool, residual: bool, pool: bool) -> nn.Module:
-    """pool?(relu?(conv(x)) + x?)."""
+def stock_epilogue(conv: nn.Module, residual: bool, fused: Neighbours) -> nn.Module:
+    """`conv` with what `Fused` puts around it."""
+    if not residual and fused == NONE:
+        return conv
     graph = fx.Graph()
     x = graph.placeholder("input")
+    if fused.channels_last:
+        images = isinstance(conv, nn.Conv2d)
+        layout = torch.channels_last if images else torch.channels_last_3d
+        x = graph.call_method("contiguous", (x,), {"memory_format": layout})
     y = graph.call_module("conv", (x,))
-    y = graph.call_function(torch.relu, (y,)) if relu else y
+    y = graph.call_function(torch.relu, (y,)) if fused.relu else y
     y = graph.call_function(operator.add, (y, x)) if residual else y
-    graph.output(graph.call_function(F.max_pool2d, (y, 2)) if pool else y)
+    graph.output(graph.call_function(F.max_pool2d, (y, 2)) if fused.pool else y)
     return fx.GraphModule({"conv": conv}, graph)
 
 

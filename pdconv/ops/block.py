@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..stencil import POINT, Stencil
 from .checks import check_activation, check_parameter, checked_output_size, contiguous
-from .dense import dense
+from .dense import Neighbours, dense
 from .depthwise import depthwise
 from .dispatch import stencil_refusal, use_kernels
 from .operator import Maybe, Operator, empty, like
@@ -35,7 +35,7 @@ def block(
     _check(*tensors, stencil)
     hidden = depthwise(apply_affine(x, affine).to(x.dtype), weight, hidden_bias, stencil)
     skip = x if shortcut is None else dense(x, shortcut.unsqueeze(2), None, POINT)
-    return dense(hidden, pointwise.unsqueeze(2), bias, POINT, residual=skip, relu_input=True)
+    return dense(hidden, pointwise.unsqueeze(2), bias, POINT, 1, skip, Neighbours(relu_input=True))
 
 
 def _check(*inputs: Any) -> tuple[int, ...]:

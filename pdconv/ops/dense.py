@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +11,21 @@ from torch import Tensor
 from ..stencil import Stencil
 from .checks import check_parameter, check_tensor, checked_output_size, contiguous
 from .dispatch import kernels_for, stencil_refusal, use_kernels
-from .operator import Maybe, Operator, empty
+from .operator import Maybe, Operator, empty, layout_of
 from .pool import allocate_pooled, max_pool, pooled_shape
 from .reference import convolve, round_keeping_sum
+
+
+class Neighbours(NamedTuple):
+    """What is fused around a convolution: pool?(relu?(convolution(relu?(x))) + residual)."""
+
+    relu_input: bool = False
+    relu: bool = False
+    pool: bool = False
+    channels_last: bool = False  # the output's layout, whatever the input's
+
+
+NONE = Neighbours()
 
 
 def dense(
@@ -23,11 +35,10 @@ def dense(
     stencil: Stencil,
     groups: int = 1,
     residual: Maybe = None,
-    relu_input: bool = False,
-    relu: bool = False,
-    pool: bool = False,
+    fused: Neighbours = NONE,
 ) -> Tensor:
-    """pool?(relu?(stencil(relu?(x)) + bias) + residual). `weight` is (O, C / groups, K)."""
+    """`weight` is (O, C / groups, K)."""
+    relu_input, relu, pool, channels_last = fused
     refusal = stencil_refusal(stencil)
     if groups != 1:
         refusal = f"groups={groups} is neither dense nor depthwise"
@@ -35,17 +46,19 @@ def dense(
         refusal = f"the dense kernels take stride 1, not {stencil.stride}"
     if not use_kernels("dense", x, refusal, (weight.shape[0], len(stencil.taps))):
         _check(x, weight, bias, residual, stencil, groups)
+        x = x.contiguous(memory_format=layout_of(x, True)) if channels_last else x
         weight = round_keeping_sum(weight, x.dtype)
         bias = None if bias is None else bias.to(x.dtype)
         return _reference(x, weight, bias, residual, stencil, relu_input, relu, pool, groups)
-    if relu and residual is not None and torch.is_grad_enabled():
-        # The backward reads the ReLU's mask off its output, which the residual would hide.
-        _check(x, weight, bias, residual, stencil, groups)
-        y = _native(x, weight, bias, None, stencil.text, relu_input, relu, False)[0] + residual
-        return max_pool(y) if pool else y
-    fused_pool = pool and not relu and residual is None and kernels_for(x).fuses_pool
-    y = _native(x, weight, bias, residual, stencil.text, relu_input, relu, fused_pool)[0]
-    return max_pool(y) if pool and not fused_pool else y
+    # The backward reads the ReLU's mask off its output, which the residual would hide.
+    adds_later = relu and residual is not None and torch.is_grad_enabled()
+    pools = pool and not relu and residual is None and kernels_for(x).fuses_pool
+    flags = (relu_input, relu, pools, channels_last)
+    y = _native(x, weight, bias, None if adds_later else residual, stencil.text, *flags)[0]
+    if adds_later:
+        check_tensor("residual", residual, y.shape, x, x.dtype)
+        y = y + residual
+    return max_pool(y) if pool and not pools else y
 
 
 def _check(
@@ -81,22 +94,23 @@ def _reference(
 class Dense(Operator):
     name = "dense"
     tensors = ("x", "weight", "bias", "residual")
-    constants = "str stencil, bool relu_input, bool relu, bool pool"
+    constants = "str stencil, bool relu_input, bool relu, bool pool, bool channels_last"
     output_count = 2  # the result, and the pool's winners or nothing
     added = "residual"
 
     def allocate(self, *inputs: Any) -> Sequence[Tensor]:
-        x, weight, bias, residual, text, _, relu, pool = inputs
+        x, weight, bias, residual, text, _, relu, pool, channels_last = inputs
         stencil = Stencil.parse(text)
         shape = _check(x, weight, bias, residual, stencil)
         if stencil.stride != (1, 1) or (pool and (relu or residual is not None)):
             raise ValueError("dense takes no stride, and no ReLU or residual before a pool")
+        layout = layout_of(x, channels_last)
         if pool:
-            return allocate_pooled(x, shape)
-        return empty(x, shape), x.new_empty(0, dtype=torch.uint8)
+            return allocate_pooled(x, shape, layout)
+        return empty(x, shape, layout=layout), x.new_empty(0, dtype=torch.uint8)
 
     def forward(self, kernels: Any, outputs: Sequence[Tensor], *inputs: Any) -> None:
-        x, weight, bias, residual, stencil, relu_input, relu, pool = inputs
+        x, weight, bias, residual, stencil, relu_input, relu, pool, _ = inputs
         kernels.dense_forward(
             Stencil.parse(stencil),
             x,
@@ -110,13 +124,13 @@ class Dense(Operator):
         )
 
     def keep(self, outputs: Sequence[Tensor], *inputs: Any) -> Maybe:
-        residual, _, _, relu, pool = inputs[3:]
+        residual, _, _, relu, pool, _ = inputs[3:]
         if relu and residual is not None:
             raise ValueError("dense cannot be differentiated with both a ReLU and a residual")
         return outputs[0] if relu else outputs[1] if pool else None
 
     def backward(self, kernels: Any, grads: Sequence[Maybe], *arguments: Any) -> None:
-        grad, kept, _, x, weight, _, _, stencil, relu_input, relu, pool = arguments
+        grad, kept, _, x, weight, _, _, stencil, relu_input, relu, pool, _ = arguments
         kernels.dense_backward(
             Stencil.parse(stencil),
             grad,
@@ -129,7 +143,7 @@ class Dense(Operator):
         )
 
     def reference(self, *inputs: Any) -> Tensor:
-        x, weight, bias, residual, stencil, *flags = inputs
+        x, weight, bias, residual, stencil, *flags, _ = inputs
         y = _reference(x.to(weight.dtype), weight, bias, residual, Stencil.parse(stencil), *flags)
         return y.to(x.dtype)
 

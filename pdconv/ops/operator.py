@@ -242,15 +242,21 @@ def is_channels_last(x: Tensor) -> bool:
     return x.stride(1) == 1 and (x.stride(-1) > 1 or x.stride(-2) > 1 or x.stride(2) > 1)
 
 
-def layout_of(x: Tensor) -> torch.memory_format:
-    if x.dim() < 4 or not is_channels_last(x):
+def layout_of(x: Tensor, channels_last: bool = False) -> torch.memory_format:
+    if x.dim() < 4 or not (channels_last or is_channels_last(x)):
         return torch.contiguous_format
     return torch.channels_last if x.dim() == 4 else torch.channels_last_3d
 
 
-def empty(x: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """An uninitialised activation in x's layout."""
-    return torch.empty(shape, dtype=dtype or x.dtype, device=x.device, memory_format=layout_of(x))
+def empty(
+    x: Tensor,
+    shape: Sequence[int],
+    dtype: torch.dtype | None = None,
+    layout: torch.memory_format | None = None,
+) -> Tensor:
+    """An uninitialised activation, by default with x's dtype and layout."""
+    layout = layout_of(x) if layout is None else layout
+    return torch.empty(shape, dtype=dtype or x.dtype, device=x.device, memory_format=layout)
 
 
 def like(x: Tensor) -> Tensor:

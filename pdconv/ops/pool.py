@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .checks import check_activation
 from .dispatch import use_kernels
-from .operator import Maybe, Operator, empty
+from .operator import Maybe, Operator, empty, layout_of
 
 
 def max_pool(x: Tensor) -> Tensor:
@@ -25,10 +25,12 @@ def pooled_shape(shape: Sequence[int]) -> tuple[int, ...]:
     return (shape[0], shape[1], shape[2] // 2, shape[3] // 2)
 
 
-def allocate_pooled(x: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The output and its winners, in x's layout, for images of the given shape."""
+def allocate_pooled(
+    x: Tensor, shape: Sequence[int], layout: torch.memory_format
+) -> tuple[Tensor, Tensor]:
+    """The output and its winners, for images of the given shape."""
     shape = pooled_shape(shape)
-    return empty(x, shape), empty(x, shape, torch.uint8)
+    return empty(x, shape, layout=layout), empty(x, shape, torch.uint8, layout)
 
 
 class Pool(Operator):
@@ -38,7 +40,7 @@ class Pool(Operator):
 
     def allocate(self, *inputs: Any) -> Sequence[Tensor]:
         check_activation("input", inputs[0], ranks=(4,))
-        return allocate_pooled(inputs[0], inputs[0].shape)
+        return allocate_pooled(inputs[0], inputs[0].shape, layout_of(inputs[0]))
 
     def forward(self, kernels: Any, outputs: Sequence[Tensor], *inputs: Any) -> None:
         kernels.pool_forward(*inputs, *outputs)

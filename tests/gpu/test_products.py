@@ -59,7 +59,7 @@ def check_dense(stencil, x, outputs, other_layout, fused, wanted=(0, 1, 2)):
     )
     inputs = exact(x, weight, bias)
     residual = None if fused else grad.cpu()
-    expected = Dense().reference(*inputs, residual, stencil.text, fused, fused, False)
+    expected = Dense().reference(*inputs, residual, stencil.text, fused, fused, False, False)
     assert_close([out], [expected], precision_of(x))
 
     found = [
