@@ -171,3 +171,9 @@ def test_tf32_follows_the_switch_for_convolutions(provider, monkeypatch, tf32):
     expected = Dense().reference(*exact(x, weight), None, None, PLAIN.text, False, False, False)
     error = (out.cpu() - expected).norm() / expected.norm()
     assert 1e-5 < error < 2e-3 if tf32 else error < 1e-6
+
+
+def test_a_sample_with_too_many_pixels_is_refused(provider):
+    x = torch.zeros(1, 2, 1, 1, device=provider).expand(1, 2, 2**16, 2**15)
+    with pytest.raises(ValueError, match="2147483648 pixels"):
+        kernels_for(x).dense_forward(POINT, x, parameter(x, 2, 2, 1), None, None, 0, 0, x, None)

@@ -78,7 +78,9 @@ def block_backward(
     fast = products.on_tensor_cores(x)
     outputs = tile_side(grad.shape[1], 256 if fast else 32)
     channels = tile_side(x.shape[1], 32 if fast else 16)
-    tile_pixels = 32 if fast else 16
+    resources = _resources(x, outputs)
+    # Each thread loads at least 128 bits of a tile of channels.
+    tile_pixels = max(16 * resources["num_warps"] // x.element_size(), 32)
     programs = triton.cdiv(x.shape[1], channels) * triton.cdiv(grad.shape[1], outputs)
     tiles = tile_count(x, tile_pixels)
     parts = products.split_count(multiprocessors, programs, tiles)
@@ -103,7 +105,7 @@ def block_backward(
         OUTPUTS=outputs,
         REAL=real_dtype(x),
         PRECISION=products.precision(x),
-        **_resources(x, outputs),
+        **resources,
     )
     products.add_up(partials[0], grad_pointwise)
     products.add_up(partials[1], grad_bias)

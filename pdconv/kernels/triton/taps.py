@@ -1,5 +1,6 @@
 """A stencil as constants of a kernel, and the pixels that its taps read."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -48,7 +49,7 @@ def adjoint_taps(text: str) -> Taps:
     return _packed(stencil, taps, False)
 
 
-def _packed(stencil: Stencil, taps: list[tuple[int, ...]], clamp_time: bool) -> Taps:
+def _packed(stencil: Stencil, taps: Sequence[Sequence[int]], clamp_time: bool) -> Taps:
     low = [min(tap[axis] for tap in taps) for axis in range(3)]
     along = [bool(stencil.shrink[axis]) or any(tap[axis] for tap in taps) for axis in range(3)]
     codes = tuple(
