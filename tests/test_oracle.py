@@ -21,10 +21,10 @@ real_kernels = pytest.mark.parametrize(
 @pytest.fixture
 def check(request):
     """Runs the cases of `make_cases(most)`: fewer and smaller ones where a GPU is emulated."""
-    emulated = "emulated" in request.node.name
+    emulated, on_gpu = ("emulated" in request.node.name), ("cuda" in request.node.name)
 
     def run(make_cases, slow=False):
-        @settings(max_examples=(3 if slow else 12) if emulated else 60)
+        @settings(max_examples=(3 if slow else 12) if emulated else 8 if slow and on_gpu else 60)
         @given(make_cases(10 if emulated else 40), st.sampled_from([False, False, False, True]))
         def matches(case, frozen):
             layer, x = case

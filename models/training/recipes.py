@@ -111,16 +111,17 @@ STDNET = Recipe(epochs=60, batch_size=8, loss=("bce", "iou", "ssim"), backbone_r
 DDNET = Recipe(epochs=500, batch_size=16, loss=("mse",), lr=1e-4, milestones=(1.0,), size=224)
 SHORT = Recipe(
     epochs=22,
-    batch_size=16,
+    batch_size=32,
     loss=("bce", "iou"),
     optimizer="muon",
-    lr=1e-2,
+    lr=6e-3,
     beta2=0.99,
-    weight_decay=0.03,
+    # Strong, as nothing normalises the shortcuts or the decoder: large weights compound there.
+    weight_decay=0.15,
     schedule="one-cycle",
     clip_norm=2.0,
-    average=0.998,
-    size=192,
+    average=0.99,
+    size=176,
     start_size=80,
     crop=0.15,
     jitter=0.1,

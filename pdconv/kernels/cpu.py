@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable
 from importlib.util import find_spec
+from pathlib import Path
 from typing import cast
 
 import torch
@@ -46,5 +47,8 @@ def instruction_sets() -> list[str]:
 def load() -> Kernels:
     usable = instruction_sets()
     if not usable:
-        raise ImportError("the CPU kernels were not built: reinstall on Linux with GCC or Clang")
+        raise ImportError(
+            f"no CPU kernels were built in {Path(__file__).parent}: reinstall on Linux with a C++ "
+            "compiler, and with `pip install -e .` if that folder is a checkout"
+        )
     return cast(Kernels, CpuKernels(usable[0]))
