@@ -3,6 +3,7 @@
 #include "kernels.h"
 #include "prefetch.h"
 #include "products.h"
+#include "strips.h"
 
 namespace pdconv::cpu {
 namespace {
@@ -15,11 +16,17 @@ class Hidden {
         x_(x),
         parameters_(parameters),
         reach_(stencil),
-        order_(stencil, -1, 1) {}
+        order_(stencil, -1, 1),
+        in_place_(Window<R>(x).direct() && !parameters.affine.data() &&
+                  suits_strips(stencil, order_)),
+        groups_(Lanes::kChannels, order_, parameters) {
+    if (in_place_) groups_.prepare({0, x.size[kChannel]});
+  }
 
   Prefetcher::Request reads(const Box& box) const { return {x_, reach_.around(box)}; }
 
   void load(const Box& box) {
+    if (in_place_) return;
     in_ = input_.tile<R>(reach_.around(box));
     load_tile(x_, in_, parameters_.prologue(stencil_));
   }
@@ -29,6 +36,15 @@ class Hidden {
   // The ReLU's output for a band of the loaded box.
   Tile<R> compute(const Box& band) {
     const Tile<R> hidden = output_.tile<R>(band);
+    if (in_place_) {
+      Strips<R>(Lanes::kChannels, x_, false)
+          .cover(band, [&](const Strip<R>& strip, const auto& start, Index group) {
+            const GroupState<R>& state = groups_.begin()[group];
+            filter_strip(strip, state.weights, state.bias, false, true,
+                         state.group.cursor(hidden, start.t, start.y, start.x));
+          });
+      return hidden;
+    }
     for_each_group<R>(Lanes::kChannels, band.channels, [&](Group<R> group) {
       group.channels = kLanes<R>;  // both tiles are padded, and whole vectors need no mask
       const Taps<R> taps(stencil_, order_, in_, group, parameters_.weights);
@@ -44,6 +60,8 @@ class Hidden {
   const DepthwiseParameters<R>& parameters_;
   const Reach reach_;
   const TapOrder order_;
+  const bool in_place_;
+  Groups<R> groups_;
   Scratch input_, output_;
   Tile<R> in_;
 };
@@ -67,11 +85,11 @@ void block_forward(int threads, const Stencil& stencil, const View& x, const Vie
         biases(bias, 1, 0);
     const Index inputs = x.size[kChannel], outputs = out.size[kChannel];
     const Tiling tiling = block_tiling<R>(threads, stencil, x, outputs);
-    parallel_parts(tiling.parts(), tiling.size(), [&](int, Index begin, Index end) {
+    parallel_claims(tiling.parts(), tiling.size(), [&](auto&& take) {
       Hidden<R> hidden(stencil, x, parameters);
       Window<R> input(x), output(out);
       Prefetcher prefetcher(x);
-      for (Index item = begin; item < end; ++item) {
+      for (Index item; take(item);) {
         const Box box = tiling[item], next = tiling[item + 1];
         prefetcher.plan({hidden.reads(next), {out, next.with_channels(outputs)}});
         hidden.load(box);

@@ -94,7 +94,7 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
   const Tiling tiling = dense_tiling<R>(threads, stencil, out, weight, winners ? 4 : 1);
   const Reach reach(stencil);
   const Index pixel = inputs < kLanes<R> ? inputs : pitch_for<R>(inputs);
-  parallel_parts(tiling.parts(), tiling.size(), [&](int, Index begin, Index end) {
+  parallel_claims(tiling.parts(), tiling.size(), [&](auto&& take) {
     Scratch input, unpooled_output;
     Window<R> plain_input(x), addend(residual), output(out);
     Convolver<R> convolver(stencil, 1, x, weights);
@@ -102,7 +102,7 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
     const auto reads = [&](const Box& box) {
       return reach.around(winners ? unpooled(box) : box).with_channels(inputs);
     };
-    for (Index item = begin; item < end; ++item) {
+    for (Index item; take(item);) {
       const Box box = tiling[item], next = tiling[item + 1], needed = reads(box);
       prefetcher.plan({{x, reads(next)}, {residual, next}, {out, next}, {winners, next}});
       Tile<R> in;

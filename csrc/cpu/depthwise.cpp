@@ -25,11 +25,11 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
   const Reach reach(stencil);
   const Tiling tiling = output_tiling<R>(threads, stencil, x, lanes, 1);
   const TapOrder order(stencil, -1, 1);
-  parallel_parts(tiling.parts(), tiling.size(), [&](int, Index begin, Index end) {
+  parallel_claims(tiling.parts(), tiling.size(), [&](auto&& take) {
     Scratch scratch;
     Window<R> output(out, lanes);
     Prefetcher prefetcher(x);
-    for (Index item = begin; item < end; ++item) {
+    for (Index item; take(item);) {
       const Box box = tiling[item], next = tiling[item + 1];
       prefetcher.plan({{x, reach.around(next, stencil.stride_y, stencil.stride_x)}, {out, next}});
       const Tile<R> in =

@@ -1,5 +1,4 @@
-// The commonest depthwise case, a size-keeping 3x3, straight on the tensors' own memory. Masks
-// stand in for the border, so nothing is copied.
+// The commonest depthwise case, a size-keeping 3x3, straight on the tensors' own memory.
 #pragma once
 
 #include "depthwise.h"

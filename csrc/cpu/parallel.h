@@ -2,10 +2,12 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <exception>
 #include <memory>
 #include <new>
+#include <vector>
 
 #include "view.h"
 
@@ -64,6 +66,31 @@ void parallel_parts(int parts, Index items, Body&& body) {
     }
   }
   if (failure) std::rethrow_exception(failure);
+}
+
+// Calls `body(take)` on each part's thread. `take(item)` claims the next item of that part's share,
+// then of the others', until it returns false. It suits work whose results need no adding up.
+template <class Body>
+void parallel_claims(int parts, Index items, Body&& body) {
+  struct alignas(kCacheLine) Share {
+    std::atomic<Index> next;
+    Index end;
+  };
+  std::vector<Share> shares(parts);
+  for (int part = 0; part < parts; ++part) {
+    shares[part].next = items * part / parts, shares[part].end = items * (part + 1) / parts;
+  }
+  parallel_parts(parts, parts, [&](int part, Index, Index) {
+    int emptied = 0;
+    body([&](Index& item) {
+      for (; emptied < parts; ++emptied) {
+        Share& share = shares[(part + emptied) % parts];
+        item = share.next.fetch_add(1, std::memory_order_relaxed);
+        if (item < share.end) return true;
+      }
+      return false;
+    });
+  });
 }
 
 }  // namespace pdconv::cpu

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..stencil import POINT, Stencil
-from .checks import check_activation, check_parameter, checked_output_size, contiguous
+from .checks import check_activation, check_parameters, checked_output_size, contiguous
 from .dense import Neighbours, dense
 from .depthwise import depthwise
 from .dispatch import stencil_refusal, use_kernels
@@ -45,12 +45,15 @@ def _check(*inputs: Any) -> tuple[int, ...]:
         raise ValueError(f"a block's stencil must keep the size, unlike {stencil}")
     size, channels = checked_output_size(x, stencil), x.shape[1]
     outputs = channels if shortcut is None else pointwise.shape[0]
-    check_parameter("weight", weight, (channels, len(stencil.taps)), x)
-    check_parameter("hidden_bias", hidden_bias, (channels,), x)
-    check_parameter("affine", affine, (2, channels), x)
-    check_parameter("pointwise", pointwise, (outputs, channels), x)
-    check_parameter("shortcut", shortcut, (outputs, channels), x)
-    check_parameter("bias", bias, (outputs,), x)
+    check_parameters(
+        x,
+        weight=(weight, (channels, len(stencil.taps))),
+        hidden_bias=(hidden_bias, (channels,)),
+        affine=(affine, (2, channels)),
+        pointwise=(pointwise, (outputs, channels)),
+        shortcut=(shortcut, (outputs, channels)),
+        bias=(bias, (outputs,)),
+    )
     return (x.shape[0], outputs, *size)
 
 

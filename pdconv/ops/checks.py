@@ -63,14 +63,23 @@ def check_tensor(
         raise ValueError(f"{name} is on {tensor.device} but the input is on {x.device}")
 
 
-def check_parameter(name: str, parameter: Tensor | None, shape: Sequence[int], x: Tensor) -> None:
-    check_tensor(name, parameter, shape, x, real_dtype(x))
+def check_parameters(x: Tensor, **parameters: tuple[Tensor | None, tuple[int, ...]]) -> None:
+    """`check_tensor` for (parameter, shape) pairs, in one call: this runs before every kernel."""
+    dtype, device = real_dtype(x), x.device
+    for name, (tensor, shape) in parameters.items():
+        if tensor is not None and (tensor.shape, tensor.dtype, tensor.device) != (
+            shape,
+            dtype,
+            device,
+        ):
+            check_tensor(name, tensor, shape, x, dtype)
 
 
 def checked_output_size(x: Tensor, stencil: Stencil) -> tuple[int, ...]:
     check_activation("input", x)
-    size = stencil.output_size(x.shape[2:])
-    if any(length < 1 for length in (*size, *x.shape[1:])):
+    shape = tuple(x.shape)
+    size = shape[2:] if stencil.keeps_size else stencil.output_size(shape[2:])
+    if 0 in shape[1:] or size[0] < 1 or size[-2] < 1 or size[-1] < 1:
         raise ValueError(
             f"input of shape {tuple(x.shape)} is too small: with this kernel and padding "
             f"the output's size would be {size}"

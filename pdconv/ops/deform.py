@@ -11,7 +11,7 @@ from ..plan import Size
 from .checks import (
     autocast,
     check_activation,
-    check_parameter,
+    check_parameters,
     check_tensor,
     contiguous,
     real_dtype,
@@ -130,8 +130,7 @@ def _check(
     for name, field, per_tap in (("offset", offset, 2), ("mask", mask, 1)):
         dtype = x.dtype if field is not None and field.dtype == x.dtype else real_dtype(x)
         check_tensor(name, field, (batch, per_tap * offset_groups * taps, *size), x, dtype)
-    check_parameter("weight", weight, weight.shape, x)
-    check_parameter("bias", bias, (out_channels,), x)
+    check_parameters(x, weight=(weight, weight.shape), bias=(bias, (out_channels,)))
     return (batch, out_channels, *size)
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..stencil import Stencil
-from .checks import check_parameter, check_tensor, checked_output_size, contiguous
+from .checks import check_parameters, check_tensor, checked_output_size, contiguous
 from .dispatch import kernels_for, stencil_refusal, use_kernels
 from .operator import Maybe, Operator, empty, layout_of
 from .pool import allocate_pooled, max_pool, pooled_shape
@@ -65,8 +65,11 @@ def _check(
     x: Tensor, weight: Tensor, bias: Maybe, residual: Maybe, stencil: Stencil, groups: int = 1
 ) -> tuple[int, ...]:
     shape = (x.shape[0], weight.shape[0], *checked_output_size(x, stencil))
-    check_parameter("weight", weight, (shape[1], x.shape[1] // groups, len(stencil.taps)), x)
-    check_parameter("bias", bias, shape[1:2], x)
+    check_parameters(
+        x,
+        weight=(weight, (shape[1], x.shape[1] // groups, len(stencil.taps))),
+        bias=(bias, shape[1:2]),
+    )
     check_tensor("residual", residual, shape, x, x.dtype)
     return shape
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..stencil import Stencil
-from .checks import check_parameter, checked_output_size, contiguous
+from .checks import check_parameters, checked_output_size, contiguous
 from .dispatch import stencil_refusal, use_kernels
 from .operator import Maybe, Operator, empty
 from .reference import convolve_precisely
@@ -24,8 +24,7 @@ def depthwise(x: Tensor, weight: Tensor, bias: Maybe, stencil: Stencil) -> Tenso
 def _check(x: Tensor, weight: Tensor, bias: Maybe, stencil: Stencil) -> tuple[int, ...]:
     size = checked_output_size(x, stencil)
     batch, channels = x.shape[:2]
-    check_parameter("weight", weight, (channels, len(stencil.taps)), x)
-    check_parameter("bias", bias, (channels,), x)
+    check_parameters(x, weight=(weight, (channels, len(stencil.taps))), bias=(bias, (channels,)))
     return (batch, channels, *size)
 
 

@@ -43,8 +43,13 @@ def backend(name: str) -> Iterator[None]:
         _choice.backend = previous
 
 
+def _lookup(x: Tensor) -> Kernels | str:
+    device_type = "cpu" if x.is_cpu else x.device.type  # the first is ten times quicker
+    return REGISTRY.get(device_type) or f"pdconv has no kernels for {device_type} devices"
+
+
 def kernels_for(x: Tensor) -> Kernels:
-    kernels = REGISTRY.get(x.device.type, f"pdconv has no kernels for {x.device.type} devices")
+    kernels = _lookup(x)
     if isinstance(kernels, str):
         raise RuntimeError(kernels)
     return kernels
@@ -83,12 +88,11 @@ def use_kernels(
 
 
 def _refusal(operator: str, x: Tensor) -> str | None:
-    device_type = x.device.type
-    kernels = REGISTRY.get(device_type)
-    if kernels is None:
-        return f"pdconv has no kernels for {device_type} devices"
+    kernels = _lookup(x)
     if isinstance(kernels, str):
-        if not torch.compiler.is_compiling() and device_type not in _announced:
+        device_type = x.device.type
+        expected = device_type in REGISTRY and not torch.compiler.is_compiling()
+        if expected and device_type not in _announced:
             _announced.add(device_type)
             warnings.warn(f"pdconv runs unaccelerated on {device_type}: {kernels}", stacklevel=2)
         return kernels

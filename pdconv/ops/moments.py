@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..stencil import MAX_BRANCHES, Stencil
-from .checks import check_parameter, checked_output_size, contiguous
+from .checks import check_parameters, checked_output_size, contiguous
 from .dispatch import stencil_refusal, use_kernels
 from .operator import Maybe, Operator
 from .reference import apply_affine, convolve_precisely
@@ -31,8 +31,9 @@ def moments(x: Tensor, weight: Tensor, affine: Maybe, stencil: Stencil) -> tuple
 def _check(x: Tensor, weight: Tensor, affine: Maybe, stencil: Stencil) -> tuple[int, ...]:
     checked_output_size(x, stencil)
     branches, channels = stencil.branches, x.shape[1]
-    check_parameter("weight", weight, (branches, channels, len(stencil.taps)), x)
-    check_parameter("affine", affine, (2, channels), x)
+    check_parameters(
+        x, weight=(weight, (branches, channels, len(stencil.taps))), affine=(affine, (2, channels))
+    )
     return (2, branches, channels)
 
 

@@ -1,0 +1,162 @@
+// Walks a size-keeping 3x3 over a tensor's own memory. Masks stand in for the border.
+#pragma once
+
+#include "depthwise.h"
+
+namespace pdconv::cpu {
+
+inline bool suits_strips(const Stencil& stencil, const TapOrder& order) {
+  const Tap centre = order.centre, shrink = stencil.shrink;
+  const bool moved = centre.t | centre.y | centre.x | shrink.t | shrink.y | shrink.x;
+  return order.dilations[0] == 1 && order.count == 9 && order.across.y && stencil.stride_y == 1 &&
+         !moved;
+}
+
+// Cuts boxes into strips that stay in the first cache together, and that follow memory's order.
+template <class T>
+class Strips {
+  using R = RealOf<T>;
+  static constexpr int L = kLanes<R>;
+  static constexpr Index kLongestStrip = 40, kBytesAhead = 8192;
+
+ public:
+  Strips(Lanes lanes, const View& source, bool prefetch)
+      : lanes_(lanes), source_(source), prefetch_(prefetch) {}
+
+  struct Start {
+    Index n, channel, t, y, x;
+    Axis along;
+
+    Cursor<T> in(const View& view) const {
+      return view ? Cursor<T>{view.at<T>(n, channel, t, y, x), view.stride[along]} : Cursor<T>{};
+    }
+  };
+
+  // Calls `body(strip, start, the group's place in the box)`.
+  template <class Body>
+  PDCONV_INLINE void cover(const Box& box, Body&& body) const {
+    const auto visit = [&](Strip<T>& strip, const Start& start, Index group) PDCONV_INLINE_LAMBDA {
+      strip.centre = start.in(source_).data;
+      body(strip, start, group);
+    };
+    for (Index t = box.frames.begin; t < box.frames.end; ++t) {
+      lanes_ == Lanes::kChannels ? along_rows(box, t, visit) : down_columns(box, t, visit);
+    }
+  }
+
+ private:
+  static Index piece(Range range) {
+    return ceil_div(range.size(), ceil_div(range.size(), kLongestStrip));
+  }
+
+  // A multiple of the distance to the next strips that gives memory time to answer.
+  Index ahead(Index next) const {
+    return prefetch_ && next > 0 ? round_up(kBytesAhead / sizeof(T), next) : 0;
+  }
+
+  template <class Visit>
+  PDCONV_INLINE void along_rows(const Box& box, Index t, Visit&& visit) const {
+    const Index row = source_.stride[kRow], length = piece(box.columns);
+    for (Index y = box.rows.begin; y < box.rows.end; ++y) {
+      const bool above = y > 0, below = y + 1 < source_.size[kRow];
+      for (Index x = box.columns.begin; x < box.columns.end; x += length) {
+        const Index count = std::min(length, box.columns.end - x);
+        Strip<T> strip{nullptr,
+                       count,
+                       source_.stride[kColumn],
+                       {-row * above, 0, row * below},
+                       {{0, L * above}, {}, {0, L * below}},
+                       x > 0,
+                       x + count < source_.size[kColumn],
+                       ahead(row)};
+        for (Index c = box.channels.begin, group = 0; c < box.channels.end; c += L, ++group) {
+          if (const int lanes = static_cast<int>(box.channels.end - c); lanes < L) {
+            strip.masks[0] = {0, lanes * above}, strip.masks[1] = {0, lanes},
+            strip.masks[2] = {0, lanes * below};
+          }
+          visit(strip, Start{box.n, c, t, y, x, kColumn}, group);
+        }
+      }
+    }
+  }
+
+  template <class Visit>
+  PDCONV_INLINE void down_columns(const Box& box, Index t, Visit&& visit) const {
+    const Index width = source_.size[kColumn], length = piece(box.rows);
+    const auto up_to = [&](Index x) { return static_cast<int>(std::min<Index>(L, width - x)); };
+    for (Index c = box.channels.begin; c < box.channels.end; ++c) {
+      for (Index y = box.rows.begin; y < box.rows.end; y += length) {
+        const Index count = std::min(length, box.rows.end - y);
+        for (Index x = box.columns.begin; x < box.columns.end; x += L) {
+          Strip<T> strip{nullptr,
+                         count,
+                         source_.stride[kRow],
+                         {-1, 0, 1},
+                         {{x == 0, up_to(x)}, {0, up_to(x)}, {0, up_to(x + 1)}},
+                         y > 0,
+                         y + count < source_.size[kRow],
+                         ahead(length * source_.stride[kRow])};
+          visit(strip, Start{box.n, c, t, y, x, kRow}, c - box.channels.begin);
+        }
+      }
+    }
+  }
+
+  const Lanes lanes_;
+  const View& source_;
+  const bool prefetch_;
+};
+
+// What the strips of one group share.
+template <class R>
+struct GroupState {
+  Group<R> group;
+  Vec<R> weights[9], bias;  // in a backward pass, `bias` is its gradient
+  Vec<R> weight_sums[9];
+  AffineSums<R> affine;
+};
+
+template <class R>
+class Groups {
+ public:
+  Groups(Lanes lanes, const TapOrder& order, const DepthwiseParameters<R>& parameters)
+      : lanes_(lanes), order_(order), parameters_(parameters) {}
+
+  bool hold(Range channels) const {
+    return channels.begin == held_.begin && channels.end == held_.end;
+  }
+
+  void prepare(Range channels) {
+    held_ = channels, count_ = 0;
+    states_ = scratch_.reserve<GroupState<R>>(
+        ceil_div(channels.size(), lanes_ == Lanes::kChannels ? kLanes<R> : 1));
+    for_each_group<R>(lanes_, channels, [&](const Group<R>& group) {
+      GroupState<R>& state = states_[count_++];
+      state.group = group;
+      for (int k = 0; k < 9; ++k) {
+        // Strips along columns slide down the rows, so their grid is transposed.
+        const int tap = order_.index[place(k)];
+        state.weights[k] = group.pick(
+            tap < 0 ? nullptr : parameters_.weights.data() + tap * parameters_.weights.pitch());
+        state.weight_sums[k] = Vec<R>{};
+      }
+      state.bias = group.pick(parameters_.bias.data());
+      state.affine = parameters_.affine_of(group);
+    });
+  }
+
+  int place(int k) const { return lanes_ == Lanes::kChannels ? k : k % 3 * 3 + k / 3; }
+  GroupState<R>* begin() const { return states_; }
+  GroupState<R>* end() const { return states_ + count_; }
+
+ private:
+  const Lanes lanes_;
+  const TapOrder& order_;
+  const DepthwiseParameters<R>& parameters_;
+  Scratch scratch_;
+  GroupState<R>* states_ = nullptr;
+  Index count_ = 0;
+  Range held_;
+};
+
+}  // namespace pdconv::cpu
