@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .folding import inherit, private_copy
 from .layers.image import DiffConv2d
@@ -44,7 +44,11 @@ def convert(
     if not chosen:
         raise ValueError("select chose none of the model's plain 3x3 nn.Conv2d layers")
     options = {"branches": branches, "mix": mix, "theta": theta}
-    layers = {conv: inherit(_equivalent(conv, options), conv) for conv in chosen}
+    layers: Any = {conv: inherit(_equivalent(conv, options), conv) for conv in chosen}
+    owners: dict[Tensor, DiffConv2d] = {}
+    for conv, layer in layers.items():
+        owner = owners.setdefault(conv.weight, layer)
+        layer.weights, layer.logits = owner.weights, owner.logits
     for name, conv in candidates:
         if conv in layers:
             if not name:

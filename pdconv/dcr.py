@@ -79,7 +79,7 @@ class Branches(NamedTuple):
             return flat.mm(matrix), self._bias()
 
     def needs_batch_statistics(self) -> bool:
-        return any(batch_norms.uses_batch(norm) for norm in self.norms)
+        return True in [batch_norms.uses_batch(norm) for norm in self.norms]  # checks them all
 
     def folded_for(self, x: Tensor, affine: Maybe = None) -> tuple[Tensor, Maybe, Tensor]:
         """`folded` with depthwise norms on x's statistics, and the x to go on with."""

@@ -6,17 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.prune import BasePruningMethod
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
 
 from .layers.folded import FoldedConv
+from .layers.hooks import WEIGHT_HOOKS, refresh_weights
 from .norms import SyncNorm, norm_affine
 
 __all__ = ["fold", "norm_affine"]
 
-# These hooks compute a module's weight before each call.
-_WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
 _NORMS = (nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, SyncNorm)
 
 
@@ -29,7 +25,7 @@ def fold(model: nn.Module, fused: bool = False) -> nn.Module:
     """
     with torch.no_grad():
         model = _fold_in_place(private_copy(model), fused, {})
-        for module in list(model.modules()):
+        for module in reversed(list(model.modules())):  # children first
             if type(module).forward is nn.Sequential.forward:
                 _merge_norms(module)
             _localise_norms(module)
@@ -57,19 +53,13 @@ def inherit(new: nn.Module, old: nn.Module) -> nn.Module:
         if module not in kept:
             module.training = old.training
     for key, hook in old._forward_pre_hooks.items():
-        if not isinstance(hook, _WEIGHT_HOOKS):
+        if not isinstance(hook, WEIGHT_HOOKS):
             new.register_forward_pre_hook(
                 hook, with_kwargs=key in old._forward_pre_hooks_with_kwargs
             )
     for key, hook in old._forward_hooks.items():
         new.register_forward_hook(hook, with_kwargs=key in old._forward_hooks_with_kwargs)
     return new
-
-
-def refresh_weights(module: nn.Module) -> None:
-    for hook in module._forward_pre_hooks.values():
-        if isinstance(hook, _WEIGHT_HOOKS):
-            hook(module, ())
 
 
 def _fold_in_place(module: nn.Module, fused: bool, done: dict[nn.Module, nn.Module]) -> nn.Module:

@@ -27,7 +27,11 @@ class SyncNorm(_BatchNorm):
 
 
 def uses_batch(norm: Norm) -> bool:
-    return isinstance(norm, _BatchNorm) and (norm.training or norm.running_mean is None)
+    if isinstance(norm, _BatchNorm):
+        return norm.training or norm.running_mean is None
+    if getattr(norm, "running_var", None) is None:
+        raise TypeError(f"norms must be batch norms, not {type(norm).__name__}")
+    return False
 
 
 def norm_affine(norm: Norm) -> tuple[Tensor, Tensor]:

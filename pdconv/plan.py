@@ -40,6 +40,7 @@ class Plan:
     ) -> None:
         self.patterns = tuple(resolve(branch, kernel_size) for branch in branches)
         self.shapes = tuple(pattern.shape for pattern in self.patterns)
+        self.keys = tuple(str(b) for b in range(len(self.shapes)))  # in a layer's `weights`
         self.stackable = len({shape[1:] for shape in self.shapes}) == 1
         self.stride, self.dilation = stride, dilation
         self.padding_mode, self.plane = padding_mode, plane

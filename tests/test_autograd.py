@@ -78,6 +78,26 @@ def test_function_transforms(case):
         torch.testing.assert_close(unpack(layer(dual)), unpack(forward(layer, dual)))
 
 
+def test_tensors_whose_values_are_not_in_their_memory(case):
+    layer, x = case
+
+    def penalty(run):
+        (grad,) = torch.autograd.grad(run(x).abs().sum(), x, create_graph=True)
+        return grad.square().sum()
+
+    for loss in (
+        penalty,
+        lambda run: run(x).sgn().sum(),
+        lambda run: (torch.complex(run(x).detach(), run(x)).conj() * (1 + 2j)).real.sum(),
+        lambda run: run(torch.complex(x, x).conj().imag).sin().sum(),
+    ):
+        grads = [
+            torch.autograd.grad(loss(run), list(layer.parameters()), materialize_grads=True)
+            for run in (layer, lambda v: forward(layer, v))
+        ]
+        torch.testing.assert_close(*grads)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(case, reentrant):
     layer, x = case

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 import pdconv
 from pdconv import functional
@@ -115,13 +116,45 @@ def test_copies_and_casts_of_a_radial_layer():
     assert torch.equal(late(x), expected)
 
 
+def test_clip_layers_take_either_memory_format():
+    layer, x = pdconv.STDC3d(4, 4, norm=True), torch.randn(1, 4, 2, 5, 5).double()
+    assert_matches(layer.to(torch.float64, memory_format=torch.channels_last_3d), x, 1e-10)
+
+
+def test_pruning_reaches_weights_that_are_only_held():
+    layer, x = pdconv.DiffBlock2d(4, 4).double(), torch.randn(1, 4, 5, 5).double()
+    held = [(layer.depthwise.weights, "0"), (layer.pointwise, "weight")]
+    for module, name in held:
+        prune.l1_unstructured(module, name, 0.5)
+    optimiser = torch.optim.SGD(layer.parameters(), 0.01)
+    for _ in range(2):
+        layer(x).square().sum().backward()
+        optimiser.step()
+    expected = layer(x)
+    torch.testing.assert_close(pdconv.fold(layer)(x), expected)
+    for module, name in held:
+        prune.remove(module, name)
+    torch.testing.assert_close(layer(x), expected)
+    torch.testing.assert_close(forward(layer, x), expected)
+
+
+def test_fx_traces_layers_as_leaves():
+    layers = [pdconv.CPDC2d(4, 4), pdconv.DiffBlock2d(4, 4), pdconv.Fused(pdconv.APDC2d(4, 4))]
+    model, x = nn.Sequential(*layers), torch.randn(1, 4, 7, 7)
+    traced = torch.fx.symbolic_trace(model)
+    assert [node.op for node in traced.graph.nodes].count("call_module") == 3
+    assert torch.equal(traced(x), model(x))
+
+
 def test_changing_a_setting_takes_effect():
     layer = pdconv.CPDC2d(3, 3, dtype=torch.float64)
     layer.theta, layer.stride, layer.dilation, layer.padding = 0.3, (2, 1), (2, 2), (2, 2)
     assert assert_matches(layer, torch.randn(1, 3, 8, 8).double(), 1e-12).shape == (1, 3, 4, 8)
     with pytest.raises(ValueError, match="kernel_size"):
         layer.kernel_size = (5, 5)
-    assert layer.kernel_size == (3, 3)
+    with pytest.raises(ValueError, match="theta"):
+        layer.theta = nn.Parameter(torch.ones(()))
+    assert (layer.kernel_size, layer.theta) == ((3, 3), 0.3)
 
 
 @pytest.mark.parametrize("fused", [None, True])
@@ -152,10 +185,18 @@ def test_a_large_mean_does_not_leak_through_bf16(groups, chosen):
     assert relative_error(y, forward(layer.double(), x.double())) < limit
 
 
-def test_bf16_clips_of_two_frames_on_plain_pytorch():
-    layer = pdconv.STDC3d(48, 144, time_padding="zeros", dtype=torch.bfloat16)
+@pytest.mark.parametrize(
+    ("layer", "size"),
+    [
+        (pdconv.STDC3d(48, 144, time_padding="zeros"), (2, 17, 10)),
+        (pdconv.CPDC2d(24, 48, padding=7, dilation=7), (20, 55)),
+        (pdconv.CPDC2d(314, 48, 5, padding=2), (1, 55)),
+    ],
+)
+def test_bf16_shapes_that_onednn_gets_wrong(layer, size):
+    x = laid_out(torch.randn(2, layer.in_channels, *size).bfloat16(), "channels_last")
     with pdconv.backend("reference"):
-        assert_matches(layer, torch.randn(2, 48, 2, 17, 10).bfloat16(), 5e-2)
+        assert_matches(layer.bfloat16(), x, 5e-2)
 
 
 def test_functions_agree_with_layers():
@@ -307,6 +348,7 @@ W = torch.zeros(4, 4, 3, 3)
         ),
         (lambda: functional.batch_norm(X, nn.BatchNorm2d(3)), "norm"),
         (lambda: functional.batch_norm(X, nn.BatchNorm2d(3, affine=False)), "norm"),
+        (lambda: functional.batch_norm(X, nn.Identity()), "norms must be batch norms"),
         (lambda: pdconv.backend("cudnn").__enter__(), "backend"),
     ],
 )

@@ -102,6 +102,30 @@ def test_a_folded_16_bit_kernel_still_sums_to_zero(dtype):
     assert not folded.weight.double().sum((2, 3)).any()
 
 
+def test_a_fused_layer_keeps_its_precision_when_cast():
+    layer = pdconv.CPDC2d(16, 16, groups=16, bias=False)
+    x = (20 + 0.5 * torch.randn(2, 16, 12, 12)).bfloat16()
+    y = pdconv.fold(layer, fused=True).bfloat16()(x)
+    assert relative_error(y, forward(layer.double(), x.double())) < 0.0025
+
+
+def test_norms_merge_in_nested_sequences():
+    inner = nn.Sequential(pdconv.CPDC2d(2, 2), nn.BatchNorm2d(2), pdconv.APDC2d(2, 2))
+    last = pdconv.Fused(pdconv.CPDC2d(2, 2), relu=True, channels_last=True)
+    model, x = nn.Sequential(inner, nn.BatchNorm2d(2), last).eval(), torch.randn(1, 2, 9, 9)
+    folded = pdconv.fold(model)
+    assert not any(isinstance(module, nn.BatchNorm2d) for module in folded.modules())
+    torch.testing.assert_close(folded(x[0]), model(x)[0])
+
+
+def test_tied_weights_stay_tied():
+    model = nn.Sequential(nn.Conv2d(2, 2, 3), nn.Conv2d(2, 2, 3))
+    model[1].weight = model[0].weight
+    first, second = pdconv.convert(model)
+    assert first.weights[0] is second.weights[0] and first.logits is second.logits
+    assert first.bias is not second.bias
+
+
 def plain_network():
     shared = nn.Conv2d(4, 4, 3, padding="same", groups=4, padding_mode="reflect")
     first = nn.Conv2d(3, 4, 3, 2, 2, 2, bias=False).requires_grad_(False)

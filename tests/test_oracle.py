@@ -83,6 +83,10 @@ LARGE = {
     ),
     "long_rows": (lambda: pdconv.DiffConv2d(2, 2, 3, 1, 1, groups=2, norm=True), (1, 2, 9, 5003)),
     "strided": (lambda: pdconv.DiffConv2d(19, 19, 3, 2, 1, groups=19, norm=True), (1, 19, 93, 141)),
+    "dilated": (
+        lambda: pdconv.DiffConv2d(5, 5, 3, 1, 18, 18, groups=5, norm=True),
+        (1, 5, 65, 131),
+    ),
     "wide": (lambda: pdconv.APDC2d(301, 301, padding=1, groups=301), (1, 301, 23, 21)),
     "dense": (lambda: pdconv.RPDC2d(21, 70, padding=3, dilation=2), (1, 21, 47, 75)),
     "stem": (lambda: pdconv.Fused(pdconv.DiffConv2d(3, 60, padding=1), pool=True), (1, 3, 61, 135)),

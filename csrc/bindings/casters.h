@@ -3,6 +3,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
 #include <array>
 
 #include "stencil.h"
@@ -27,6 +28,9 @@ struct type_caster<pdconv::View> {
       const int axis = rank == 4 && i >= pdconv::kTime ? i + 1 : i;
       value.size[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(sizes.ptr(), i));
       value.stride[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(strides.ptr(), i));
+    }
+    if (!value.data && std::count(value.size, value.size + pdconv::kAxes, 0) == 0) {
+      throw value_error("a tensor with elements has no memory");
     }
     return true;
   }

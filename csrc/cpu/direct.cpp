@@ -48,7 +48,7 @@ void forward(int threads, const TapOrder& order, Lanes lanes, const View& x, con
 
   parallel_parts(tiling.parts(), tiling.size(), [&](int, Index begin, Index end) {
     Groups<R> groups(lanes, order, parameters);
-    const Strips<T> strips(lanes, x, worth_prefetching(x));
+    const Strips<T> strips(lanes, x, order.dilations[0], worth_prefetching(x));
     for (Index item = begin; item < end; ++item) {
       const Box box = tiling[item];
       if (!groups.hold(box.channels)) groups.prepare(box.channels);
@@ -82,7 +82,7 @@ void backward(int threads, const Stencil& stencil, const TapOrder& order, Lanes 
   const View carry = tensors.grad_x ? tensors.carry : View{};
   parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
     Groups<R> groups(lanes, order, parameters);
-    const Strips<T> strips(lanes, grad, worth_prefetching(grad));
+    const Strips<T> strips(lanes, grad, order.dilations[0], worth_prefetching(grad));
     Index pixels = 0;
     for (Index item = begin; item < end; ++item) {
       const Box box = tiling[item];

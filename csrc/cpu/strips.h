@@ -1,4 +1,5 @@
-// Walks a size-keeping 3x3 over a tensor's own memory. Masks stand in for the border.
+// Walks a size-keeping 3x3, dilated or not, over a tensor's own memory. Masks stand in for the
+// border.
 #pragma once
 
 #include "depthwise.h"
@@ -8,8 +9,7 @@ namespace pdconv::cpu {
 inline bool suits_strips(const Stencil& stencil, const TapOrder& order) {
   const Tap centre = order.centre, shrink = stencil.shrink;
   const bool moved = centre.t | centre.y | centre.x | shrink.t | shrink.y | shrink.x;
-  return order.dilations[0] == 1 && order.count == 9 && order.across.y && stencil.stride_y == 1 &&
-         !moved;
+  return order.grids == 1 && order.count == 9 && order.across.y && stencil.stride_y == 1 && !moved;
 }
 
 // Cuts boxes into strips that stay in the first cache together, and that follow memory's order.
@@ -20,15 +20,17 @@ class Strips {
   static constexpr Index kLongestStrip = 40, kBytesAhead = 8192;
 
  public:
-  Strips(Lanes lanes, const View& source, bool prefetch)
-      : lanes_(lanes), source_(source), prefetch_(prefetch) {}
+  Strips(Lanes lanes, const View& source, Index dilation, bool prefetch)
+      : lanes_(lanes), source_(source), dilation_(dilation), prefetch_(prefetch) {}
 
   struct Start {
     Index n, channel, t, y, x;
     Axis along;
+    Index dilation;
 
     Cursor<T> in(const View& view) const {
-      return view ? Cursor<T>{view.at<T>(n, channel, t, y, x), view.stride[along]} : Cursor<T>{};
+      return view ? Cursor<T>{view.at<T>(n, channel, t, y, x), dilation * view.stride[along]}
+                  : Cursor<T>{};
     }
   };
 
@@ -45,8 +47,21 @@ class Strips {
   }
 
  private:
-  static Index piece(Range range) {
-    return ceil_div(range.size(), ceil_div(range.size(), kLongestStrip));
+  Index piece(Range range) const {
+    return ceil_div(range.size(), ceil_div(range.size(), dilation_ * kLongestStrip));
+  }
+
+  // Calls `body(first)` with `strip` set to each of the interleaved runs that cover `range` of an
+  // axis.
+  template <class Body>
+  PDCONV_INLINE void interleave(Strip<T>& strip, Range range, Axis axis, Body&& body) const {
+    const Index d = dilation_;
+    strip.step = d * source_.stride[axis];
+    for (Index first = range.begin; first < std::min(range.begin + d, range.end); ++first) {
+      strip.count = d == 1 ? range.size() : ceil_div(range.end - first, d);
+      strip.has_before = first >= d, strip.has_after = first + strip.count * d < source_.size[axis];
+      body(first);
+    }
   }
 
   // A multiple of the distance to the next strips that gives memory time to answer.
@@ -56,54 +71,58 @@ class Strips {
 
   template <class Visit>
   PDCONV_INLINE void along_rows(const Box& box, Index t, Visit&& visit) const {
-    const Index row = source_.stride[kRow], length = piece(box.columns);
+    const Index d = dilation_, row = source_.stride[kRow], length = piece(box.columns);
+    Strip<T> strip{};
+    strip.ahead = ahead(row);
     for (Index y = box.rows.begin; y < box.rows.end; ++y) {
-      const bool above = y > 0, below = y + 1 < source_.size[kRow];
+      const bool above = y >= d, below = y + d < source_.size[kRow];
+      strip.across[0] = -d * row * above, strip.across[2] = d * row * below;
+      const auto use_lanes = [&](int lanes) PDCONV_INLINE_LAMBDA {
+        strip.masks[0] = {0, lanes * above}, strip.masks[2] = {0, lanes * below};
+        strip.masks[1] = {0, lanes};
+      };
       for (Index x = box.columns.begin; x < box.columns.end; x += length) {
-        const Index count = std::min(length, box.columns.end - x);
-        Strip<T> strip{nullptr,
-                       count,
-                       source_.stride[kColumn],
-                       {-row * above, 0, row * below},
-                       {{0, L * above}, {}, {0, L * below}},
-                       x > 0,
-                       x + count < source_.size[kColumn],
-                       ahead(row)};
-        for (Index c = box.channels.begin, group = 0; c < box.channels.end; c += L, ++group) {
-          if (const int lanes = static_cast<int>(box.channels.end - c); lanes < L) {
-            strip.masks[0] = {0, lanes * above}, strip.masks[1] = {0, lanes},
-            strip.masks[2] = {0, lanes * below};
-          }
-          visit(strip, Start{box.n, c, t, y, x, kColumn}, group);
-        }
+        interleave(strip, {x, std::min(x + length, box.columns.end)}, kColumn,
+                   [&](Index first) PDCONV_INLINE_LAMBDA {
+                     use_lanes(L);
+                     for (Index c = box.channels.begin, group = 0; c < box.channels.end;
+                          c += L, ++group) {
+                       if (c + L > box.channels.end)
+                         use_lanes(static_cast<int>(box.channels.end - c));
+                       visit(strip, Start{box.n, c, t, y, first, kColumn, d}, group);
+                     }
+                   });
       }
     }
   }
 
   template <class Visit>
   PDCONV_INLINE void down_columns(const Box& box, Index t, Visit&& visit) const {
-    const Index width = source_.size[kColumn], length = piece(box.rows);
-    const auto up_to = [&](Index x) { return static_cast<int>(std::min<Index>(L, width - x)); };
+    const Index d = dilation_, length = piece(box.rows);
+    const auto inside = [&](Index x) {
+      const Range lanes = Range{-x, source_.size[kColumn] - x}.within(L);
+      return LaneMask<R>{static_cast<int>(lanes.begin), static_cast<int>(lanes.end)};
+    };
+    Strip<T> strip{};
+    strip.across[0] = -d, strip.across[2] = d;
+    strip.ahead = ahead(length * source_.stride[kRow]);
     for (Index c = box.channels.begin; c < box.channels.end; ++c) {
       for (Index y = box.rows.begin; y < box.rows.end; y += length) {
-        const Index count = std::min(length, box.rows.end - y);
-        for (Index x = box.columns.begin; x < box.columns.end; x += L) {
-          Strip<T> strip{nullptr,
-                         count,
-                         source_.stride[kRow],
-                         {-1, 0, 1},
-                         {{x == 0, up_to(x)}, {0, up_to(x)}, {0, up_to(x + 1)}},
-                         y > 0,
-                         y + count < source_.size[kRow],
-                         ahead(length * source_.stride[kRow])};
-          visit(strip, Start{box.n, c, t, y, x, kRow}, c - box.channels.begin);
-        }
+        interleave(strip, {y, std::min(y + length, box.rows.end)}, kRow,
+                   [&](Index first) PDCONV_INLINE_LAMBDA {
+                     for (Index x = box.columns.begin; x < box.columns.end; x += L) {
+                       strip.masks[0] = inside(x - d), strip.masks[1] = inside(x),
+                       strip.masks[2] = inside(x + d);
+                       visit(strip, Start{box.n, c, t, first, x, kRow, d}, c - box.channels.begin);
+                     }
+                   });
       }
     }
   }
 
   const Lanes lanes_;
   const View& source_;
+  const Index dilation_;
   const bool prefetch_;
 };
 

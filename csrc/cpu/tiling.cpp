@@ -58,18 +58,15 @@ Tiling::Tiling(const View& view, const TileShape& shape, int threads, double cyc
     return (steps_[1] + halo[1]) * (steps_[2] + halo[2]) * (steps_[3] + halo[3]) *
            shape.pixel_bytes;
   };
-  // A wide halo is worth a tile that spills to the next cache.
-  const auto mostly_halo = [&] {
-    return 4 * steps_[1] * steps_[2] * steps_[3] * shape.pixel_bytes < bytes();
-  };
-  const auto too_large = [&] { return bytes() > tile_budget() * (mostly_halo() ? 8 : 1); };
   const auto unbalanced = [&] { return size() < 12 * parts_ && size() % parts_ != 0; };
-  while (too_large() || unbalanced()) {
+  while (bytes() > tile_budget() || unbalanced()) {
     int best = 0;
     double least = std::numeric_limits<double>::infinity();
     for (int axis = 1; axis < 4; ++axis) {
       const double cost = (halo[axis] + waste[axis]) / steps_[axis];
-      if (steps_[axis] > multiple[axis] && cost < least) best = axis, least = cost;
+      // A tile that spills to the next cache is better than one that is nearly all halo.
+      if (steps_[axis] > std::max(multiple[axis], 3 * halo[axis] / 2) && cost < least)
+        best = axis, least = cost;
     }
     if (best == 0) break;
     const Index unit = multiple[best], units = ceil_div(lengths_[best], unit);

@@ -126,7 +126,8 @@ class FusedConv(nn.Module):
         self.options = (conv.taps, conv.relu_input, conv.relu)
 
     def _conv(self) -> Conv:
-        return Conv(list(self.weights._parameters.values()), self.bias, *self.options)
+        weights: Any = self.weights._parameters.values()  # iterating a ParameterList is slow
+        return Conv(list(weights), self.bias, *self.options)
 
     def forward(self, *inputs: Tensor, residual: Tensor | None = None) -> Tensor:
         return self._conv()(*inputs, residual=residual)

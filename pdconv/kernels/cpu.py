@@ -11,8 +11,10 @@ from torch import Tensor
 
 from .interface import Kernels
 
-# Past this many products for each pixel, the weights outgrow the cache and oneDNN's blocking wins.
-_MAX_DENSE_WEIGHTS = 160 * 1024
+# Past this many weights they outgrow the cache, and oneDNN's blocking wins.
+_MOST_WEIGHTS = {"dense": 160 << 10, "block": 256 << 10}
+# Where oneDNN has bf16 instructions, it multiplies images twice as fast as we do in fp32.
+_MOST_BF16_WEIGHTS = {"dense": 30 << 10, "block": 90 << 10}
 
 
 class CpuKernels:
@@ -20,6 +22,7 @@ class CpuKernels:
 
     def __init__(self, instruction_set: str) -> None:
         self.name = f"C++ ({instruction_set})"
+        self._vendor_has_bf16 = torch.cpu._is_avx512_bf16_supported()
         module = importlib.import_module(f"{__package__}._{instruction_set}")
         for name, kernel in vars(module).items():
             if not name.startswith("_"):
@@ -29,7 +32,9 @@ class CpuKernels:
         return None
 
     def beats_vendor(self, operator: str, x: Tensor, out_channels: int, taps: int) -> bool:
-        return x.shape[1] * out_channels * taps <= _MAX_DENSE_WEIGHTS
+        outrun = self._vendor_has_bf16 and x.dtype == torch.bfloat16 and x.dim() == 4
+        limits = _MOST_BF16_WEIGHTS if outrun else _MOST_WEIGHTS
+        return x.shape[1] * out_channels * taps <= limits[operator]
 
 
 def _threaded(kernel: Callable[..., None]) -> Callable[..., None]:

@@ -4,11 +4,12 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from ..dcr import Branches, convolve
 from ..plan import Plan
 from .folded import FoldedConv
+from .hooks import as_leaf, refresh_weights
 from .stock import stock_convolution
 
 MIXES = ("softmax", "sum")
@@ -70,14 +71,14 @@ class DifferenceConv(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self._settings or "plan" not in self.__dict__:
             return super().__setattr__(name, value)
-        previous = getattr(self, name)
-        super().__setattr__(name, value)
+        previous = self.__dict__[name]
+        self.__dict__[name] = value
         try:
             plan = self._make_plan()
             if plan.shapes != self.plan.shapes:
                 raise ValueError(f"{name}={value!r} does not fit this layer's weights")
-        except ValueError:
-            super().__setattr__(name, previous)
+        except (TypeError, ValueError):
+            self.__dict__[name] = previous
             raise
         self.plan = plan
 
@@ -97,14 +98,17 @@ class DifferenceConv(nn.Module):
     def tensors(self) -> Branches:
         if self._single:
             return Branches(self.plan, (self.weight,), None, self.bias, self.groups)
-        holder, count = self.weights, len(self.plan.shapes)
-        # Indexing a ParameterList takes microseconds, and only parametrised weights need it.
-        weights: Any = list(holder._parameters.values())
-        if len(weights) != count:
-            weights = [holder[b] for b in range(count)]
+        holder = self.weights
+        # Indexing a ParameterList takes microseconds, and only reparametrised weights need it.
+        weights: Any = [holder._parameters.get(key) for key in self.plan.keys]
+        if any(weight is None for weight in weights):
+            refresh_weights(holder)
+            weights = [getattr(holder, key) for key in self.plan.keys]
         return Branches(self.plan, weights, self.logits, self.bias, self.groups, list(self.norms))
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, fx.Proxy):
+            return as_leaf(self, input)
         return convolve(input, self.tensors())
 
     def folded(self, fused: bool) -> nn.Module:

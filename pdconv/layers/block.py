@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from ..dcr import block_products, convolve, residual_block
 from ..norms import norm_affine
@@ -12,6 +12,7 @@ from ..ops.dense import Neighbours
 from ..patterns import DEFAULT_BRANCHES, Branch
 from .base import DifferenceConv
 from .folded import FoldedBlock, FoldedConv
+from .hooks import as_leaf, refresh_weights
 from .image import DiffConv2d
 from .stock import stock_epilogue
 
@@ -23,7 +24,8 @@ class DiffBlock2d(nn.Module):
     the width or has `shortcut=True`, and x itself otherwise. `norm` adds a batch norm before the
     depthwise layer and one to each of its branches. `bias` is the pointwise layer's.
 
-    The submodules only hold the parameters: they are not called, so their hooks do not fire.
+    The submodules only hold the parameters: they are not called, so their hooks do not fire,
+    except those that prune or normalise a weight.
     """
 
     def __init__(
@@ -61,11 +63,14 @@ class DiffBlock2d(nn.Module):
 
     def _products(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
         pointwise, shortcut = self.pointwise, self.shortcut
+        refresh_weights(pointwise, shortcut)
         if shortcut is None:
             return pointwise.weight, pointwise.bias, None, None
         return pointwise.weight, pointwise.bias, shortcut.weight, shortcut.bias
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, fx.Proxy):
+            return as_leaf(self, input)
         branches = self.depthwise.tensors()
         return residual_block(input, branches, *self._products(), self.downsample, self.input_norm)
 
@@ -105,9 +110,13 @@ class Fused(nn.Module):
         return Neighbours(False, self.relu, self.pool, self.channels_last)
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, fx.Proxy):
+            return as_leaf(self, input)
+        refresh_weights(self.layer)
         return convolve(input, self.layer.tensors(), self.residual, self._neighbours())
 
     def folded(self, fused: bool) -> nn.Module:
+        refresh_weights(self.layer)
         conv = self.layer.folded(fused)
         if not isinstance(conv, FoldedConv):
             return stock_epilogue(conv, self.residual, self._neighbours())

@@ -1,7 +1,9 @@
 """Spatiotemporal difference convolutions on clips (N, C, T, H, W)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from torch import Tensor
 
 from ..patterns import DEFAULT_BRANCHES, Branch
 from ..plan import Plan, as_branches, clip_plan
@@ -41,6 +43,16 @@ class STDC3d(DifferenceConv):
 
     def _make_plan(self) -> Plan:
         return clip_plan(self.branches, self.theta, self.plane, self.time_padding)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Hides the weights' rank, which `to(memory_format=torch.channels_last_3d)` would refuse."""
+
+        def apply(tensor: Tensor) -> Tensor:
+            flat = tensor.flatten(2) if tensor.dim() == 4 else tensor
+            result = fn(flat)
+            return tensor if result is flat else result.view(tensor.shape)
+
+        return super()._apply(apply, recurse)
 
 
 class _Difference3d(STDC3d):

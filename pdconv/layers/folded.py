@@ -1,28 +1,38 @@
 """Layers whose weights are folded, and that still run on our kernels."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..dcr import apply_stencil, pad_first, prepared_input
 from ..ops.block import block
-from ..ops.checks import widened
 from ..ops.dense import NONE
 from ..ops.operator import Maybe
 from ..ops.pool import max_pool
 from ..plan import Plan, image_plan
 from .stock import stock_block, stock_convolution, stock_epilogue
 
+_BLOCK_TENSORS = ("weight", "hidden_bias", "affine", "pointwise", "shortcut", "bias")
+
 
 def _parameter(values: Maybe) -> nn.Parameter | None:
     return None if values is None else nn.Parameter(values.detach().clone())
 
 
-def _widened(values: Maybe) -> Maybe:
-    return None if values is None else widened(values)
+class _Folded(nn.Module):
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Ignores casts to 16 bits, after which a difference kernel would not sum to zero."""
+
+        def apply(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return result if result.dtype.itemsize >= 4 else tensor.to(result.device, torch.float32)
+
+        return super()._apply(apply, recurse)
 
 
-class FoldedConv(nn.Module):
+class FoldedConv(_Folded):
     """One stencil on our kernels. Its weights stay fp32 beside 16-bit inputs."""
 
     def __init__(
@@ -35,10 +45,10 @@ class FoldedConv(nn.Module):
         self.residual, self.fused = False, NONE
 
     def forward(self, input: Tensor) -> Tensor:
-        plan, weight = self.plan, widened(self.weight)
+        plan, weight = self.plan, self.weight
         x = prepared_input(input, plan.rank, self.in_channels, weight, any_precision=True)
         epilogue = (x if self.residual else None, self.fused)
-        bias = _widened(self.bias)
+        bias = self.bias
         y = apply_stencil(pad_first(x, plan), weight, bias, plan.stencil, self.groups, *epilogue)
         return y if input.dim() == plan.rank else y.squeeze(0)
 
@@ -50,20 +60,23 @@ class FoldedConv(nn.Module):
         return stock_epilogue(conv, self.residual, self.fused)
 
 
-class FoldedBlock(nn.Module):
+class FoldedBlock(_Folded):
     """A block on our kernels, from the tensors that `ops.block` takes."""
 
     def __init__(self, plan: Plan, downsample: bool, *tensors: Maybe) -> None:
         super().__init__()
         self.plan, self.downsample = plan, downsample
-        names = ("weight", "hidden_bias", "affine", "pointwise", "shortcut", "bias")
-        for name, tensor in zip(names, tensors, strict=True):
+        for name, tensor in zip(_BLOCK_TENSORS, tensors, strict=True):
             self.register_parameter(name, _parameter(tensor))
 
+    def _tensors(self) -> list[Any]:
+        own = self._parameters
+        return [own[name] if name in own else getattr(self, name) for name in _BLOCK_TENSORS]
+
     def forward(self, input: Tensor) -> Tensor:
-        tensors: Any = [_widened(tensor) for tensor in self._parameters.values()]
+        tensors = self._tensors()
         x = prepared_input(input, 4, tensors[0].shape[0], tensors[0], any_precision=True)
-        arguments = (max_pool(x) if self.downsample else x, *tensors, self.plan.stencil)
+        arguments: Any = (max_pool(x) if self.downsample else x, *tensors, self.plan.stencil)
         y = block(*arguments)
         return y if input.dim() == 4 else y.squeeze(0)
 
@@ -71,8 +84,7 @@ class FoldedBlock(nn.Module):
         return self if fused else self.stock(next(self.parameters()).dtype)
 
     def stock(self, dtype: Any) -> nn.Module:
-        tensors: Any = self._parameters.values()
-        weight, hidden_bias, affine, pointwise, shortcut, bias = tensors
+        weight, hidden_bias, affine, pointwise, shortcut, bias = self._tensors()
         channels, point = weight.shape[0], image_plan("conv", kernel_size=1)
 
         def product(matrix: Tensor, bias: Maybe) -> nn.Module:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from ..ops.dense import NONE, Neighbours
+from ..ops.dense import Neighbours
 from ..ops.reference import round_keeping_sum
 from ..plan import Plan
 
@@ -54,14 +54,13 @@ def stock_convolution(
 
 def stock_epilogue(conv: nn.Module, residual: bool, fused: Neighbours) -> nn.Module:
     """`conv` with what `Fused` puts around it."""
-    if not residual and fused == NONE:
+    if fused.channels_last:  # a convolution's output follows its weight's layout
+        layout = torch.channels_last if isinstance(conv, nn.Conv2d) else torch.channels_last_3d
+        conv = conv.to(memory_format=layout)  # type: ignore[call-overload]
+    if not (residual or fused.relu or fused.pool):
         return conv
     graph = fx.Graph()
     x = graph.placeholder("input")
-    if fused.channels_last:
-        images = isinstance(conv, nn.Conv2d)
-        layout = torch.channels_last if images else torch.channels_last_3d
-        x = graph.call_method("contiguous", (x,), {"memory_format": layout})
     y = graph.call_module("conv", (x,))
     y = graph.call_function(torch.relu, (y,)) if fused.relu else y
     y = graph.call_function(operator.add, (y, x)) if residual else y

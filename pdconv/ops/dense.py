@@ -44,7 +44,9 @@ def dense(
         refusal = f"groups={groups} is neither dense nor depthwise"
     elif stencil.stride != (1, 1):
         refusal = f"the dense kernels take stride 1, not {stencil.stride}"
-    if not use_kernels("dense", x, refusal, (weight.shape[0], len(stencil.taps))):
+    # Past CDCM's reach, a tile's halo costs as a full window would.
+    taps = len(stencil.taps) if stencil.span < 25 else stencil.span**2
+    if not use_kernels("dense", x, refusal, (weight.shape[0], taps)):
         _check(x, weight, bias, residual, stencil, groups)
         x = x.contiguous(memory_format=layout_of(x, True)) if channels_last else x
         weight = round_keeping_sum(weight, x.dtype)

@@ -13,7 +13,7 @@ from .dispatch import kernels_for, transformed
 Maybe = Tensor | None
 
 _LIBRARY = torch.library.Library("pdconv", "DEF")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _FLOP_FORMULAS: dict[Any, Callable[..., int]] = {}
 
 
@@ -108,7 +108,10 @@ class Operator:
             if torch.compiler.is_compiling() or _observed(tensors):
                 output = forward_op(*inputs)
             elif torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-                return function.apply(*inputs)
+                output = function.apply(*inputs)
+                if not passes_input or inputs[0].requires_grad:
+                    return output
+                output = output[0]
             else:
                 output = run_forward(*inputs)
             return (output, inputs[0]) if passes_input else output
@@ -222,7 +225,8 @@ def _observed(tensors: Sequence[Maybe]) -> bool:
         _teach_flop_counters()
         return True
     for x in tensors:
-        if type(x) not in _PLAIN_TYPES:
+        # Lazily negated tensors, and autograd's zeros, do not hold their values in memory.
+        if x is not None and (type(x) not in _PLAIN_TYPES or x.is_neg() or x._is_zerotensor()):
             return True
     return torch._C._is_torch_function_mode_enabled()
 

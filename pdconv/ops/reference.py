@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import cache
 from math import gcd, prod
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,41 +11,29 @@ from torch import Tensor
 from ..stencil import Stencil, Tap
 from ..tracing import at_compile_time
 from .checks import no_autocast
+from .constant import Constant
 
 
-class Window(NamedTuple):
-    """The smallest dilated kernel that holds some taps. Each field is (t, y, x)."""
+class Window:
+    """The smallest dilated kernel that holds some taps. Its geometry is in (t, y, x)."""
 
-    start: tuple[int, ...]
-    size: tuple[int, ...]
-    dilation: tuple[int, ...]
-    # For each of its cells in row-major order, the index of the tap there, or -1.
-    cells: tuple[int, ...]
-
-    @staticmethod
-    def around(taps: Sequence[Tap]) -> "Window":
-        start = [min(tap[axis] for tap in taps) for axis in range(3)]
-        dilation = [gcd(*[tap[axis] - start[axis] for tap in taps]) or 1 for axis in range(3)]
-        places = [[(tap[a] - start[a]) // dilation[a] for a in range(3)] for tap in taps]
-        size = [max(place[axis] for place in places) + 1 for axis in range(3)]
-        cells = [-1] * prod(size)
-        for index, (t, y, x) in enumerate(places):
-            cells[(t * size[1] + y) * size[2] + x] = index
-        return Window(tuple(start), tuple(size), tuple(dilation), tuple(cells))
+    def __init__(self, taps: Sequence[Tap]) -> None:
+        axes = list(zip(*taps, strict=True))
+        self.start = tuple(min(axis) for axis in axes)
+        self.dilation = tuple(gcd(*(i - min(axis) for i in axis)) or 1 for axis in axes)
+        places = [[(tap[a] - self.start[a]) // self.dilation[a] for a in range(3)] for tap in taps]
+        self.size = tuple(max(axis) + 1 for axis in zip(*places, strict=True))
+        self.area = prod(self.size)
+        self._cells = [(t * self.size[1] + y) * self.size[2] + x for t, y, x in places]
+        self._in_order = self.area == len(taps) and self._cells == list(range(self.area))
+        self.is_compact = self.area <= max(3 * len(taps), 25)
+        cells = range(self.area if self.is_compact and not self._in_order else 0)
+        self._spread = Constant([[cell == own for cell in cells] for own in self._cells])
 
     def kernel(self, weight: Tensor) -> Tensor:
         """Spreads (out, in, taps) over (out, in, t, y, x)."""
-        if self.cells != tuple(range(weight.shape[2])):
-            # Slices, because indexing has a slow backward and needs its indices on the device.
-            pieces, first = [], 0
-            for end in range(1, len(self.cells) + 1):
-                last = self.cells[end - 1]
-                if end == len(self.cells) or self.cells[end] != (last + 1 if last >= 0 else -1):
-                    hole = (*weight.shape[:2], end - first)
-                    run = slice(self.cells[first], last + 1)
-                    pieces.append(weight.new_zeros(hole) if last < 0 else weight[..., run])
-                    first = end
-            weight = torch.cat(pieces, 2)
+        if not self._in_order:
+            weight = weight @ self._spread.like(weight)
         return weight.unflatten(2, self.size)
 
     def padding(self, stencil: Stencil) -> list[tuple[int, int]]:
@@ -60,20 +47,16 @@ class Window(NamedTuple):
 def _windows(text: str) -> tuple[tuple[int, int, Window], ...]:
     """(first tap, end, their window) for each convolution that a stencil needs."""
     taps = Stencil.parse(text).taps
-    return tuple((first, end, Window.around(taps[first:end])) for first, end in _runs(taps))
+    return tuple((first, end, Window(taps[first:end])) for first, end in _runs(taps))
 
 
 def _runs(taps: Sequence[Tap]) -> list[tuple[int, int]]:
     """Splits the taps into runs that each fill much of a window, such as one for each dilation."""
     for length in (len(taps), 9):
         runs = [(first, min(first + length, len(taps))) for first in range(0, len(taps), length)]
-        if all(_fills_window(taps[first:end]) for first, end in runs):
+        if all(Window(taps[first:end]).is_compact for first, end in runs):
             return runs
     return [(index, index + 1) for index in range(len(taps))]
-
-
-def _fills_window(taps: Sequence[Tap]) -> bool:
-    return len(set(taps)) == len(taps) and len(Window.around(taps).cells) <= max(3 * len(taps), 25)
 
 
 def convolve(
@@ -93,10 +76,8 @@ def _convolve_window(
     x: Tensor, kernel: Tensor, bias: Tensor | None, window: Window, stencil: Stencil, groups: int
 ) -> Tensor:
     padding = window.padding(stencil)
-    # oneDNN's bf16 weight gradient is wrong for two frames that it pads itself.
-    if stencil.replicate_time or (x.dim() == 5 and x.dtype == torch.bfloat16 and any(padding[0])):
-        mode = "replicate" if stencil.replicate_time else "constant"
-        x = F.pad(x, (0, 0, 0, 0, *padding[0]), mode=mode)
+    if stencil.replicate_time:
+        x = F.pad(x, (0, 0, 0, 0, *padding[0]), mode="replicate")
         padding[0] = (0, 0)
     axes = x.dim() - 2
     padding = padding[-axes:]
@@ -107,11 +88,21 @@ def _convolve_window(
         x = F.pad(x, [max(side, 0) for side in outer])
         if min(outer) < 0:
             x = F.pad(x, [min(side, 0) for side in outer])
-    if axes == 2:
-        return F.conv2d(
-            x, kernel[:, :, 0], bias, stencil.stride, inner, window.dilation[1:], groups
-        )
-    return F.conv3d(x, kernel, bias, (1, *stencil.stride), inner, window.dilation, groups)
+    conv = F.conv2d if axes == 2 else F.conv3d
+    kernel = kernel.squeeze(2) if axes == 2 else kernel
+    geometry = ((1, *stencil.stride)[-axes:], inner, window.dilation[-axes:], groups)
+    if _misleads_onednn(x, kernel, inner, window):
+        with no_autocast(x):
+            bias = None if bias is None else bias.float()
+            return conv(x.float(), kernel.float(), bias, *geometry).to(x.dtype)
+    return conv(x, kernel, bias, *geometry)
+
+
+def _misleads_onednn(x: Tensor, kernel: Tensor, padding: Sequence[int], window: Window) -> bool:
+    """Its bf16 weight gradient can be garbage with dilation, or with more padding than input."""
+    if x.dtype != torch.bfloat16 or not x.is_cpu or not kernel.requires_grad:
+        return False
+    return max(window.dilation) > 1 or any(x.shape[2 + a] <= 2 * p for a, p in enumerate(padding))
 
 
 def convolve_precisely(
@@ -136,7 +127,7 @@ def round_keeping_sum(weight: Tensor, dtype: torch.dtype) -> Tensor:
     spacing = torch.exp2(torch.log2(largest * (1 + limits.eps)).floor()) * limits.eps
     sums = (exact.cumsum(-1) / spacing).round() * spacing
     rounded = sums - F.pad(sums[..., :-1], (1, 0))
-    return (rounded + (weight - exact)).to(dtype)
+    return (rounded + (weight - exact) if weight.requires_grad else rounded).to(dtype)
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
