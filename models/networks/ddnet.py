@@ -11,6 +11,8 @@ from .imagenet import DenseNet
 from .network import Network, check_choice
 from .steps import Composed, Step, Upsample, resize
 
+FIRST_LOGIT = -1.5  # Salient objects cover about a fifth of a photo.
+
 
 class UpsamplingHead(Composed):
     """Two transposed convolutions, a resize to half the input, a third, and a resize to the input.
@@ -21,9 +23,9 @@ class UpsamplingHead(Composed):
 
     def __init__(self) -> None:
         super().__init__()
-        self.first = Upsample.layer(64, 64)
-        self.second = Upsample.layer(64, 128)
-        self.third = Upsample.layer(128, 1)
+        self.first = _smooth_upsampler(64, 64)
+        self.second = _smooth_upsampler(64, 128)
+        self.third = _smooth_upsampler(128, 1, FIRST_LOGIT)
 
     def compose(self) -> list[Step]:
         first, second, third = self.first, self.second, self.third
@@ -42,6 +44,22 @@ class UpsamplingHead(Composed):
         first, to_taps, scatter = steps
         x = resize(to_taps(first(x)), [length // 2 for length in size], align_corners=True)
         return resize(scatter(x), size, align_corners=True)
+
+
+@torch.no_grad()
+def _smooth_upsampler(inputs: int, outputs: int, bias: float = 0.0) -> nn.ConvTranspose2d:
+    """It starts as a random 1x1 and a bilinear enlargement.
+
+    Independent taps would draw a chequerboard. The quickest cure for that, and for logits that
+    start at zero, is to throw the offsets off the map, from where no gradient brings them back.
+    """
+    layer = Upsample.layer(inputs, outputs)
+    assert layer.bias is not None
+    tent = layer.weight.new_tensor([0.5, 1, 0.5])
+    mix = torch.randn_like(layer.weight[..., :1, :1]) * inputs**-0.5
+    layer.weight.copy_(mix * tent[:, None] * tent)
+    layer.bias.fill_(bias)
+    return layer
 
 
 class DDNet(Network):
