@@ -34,6 +34,9 @@ def _decode(path: Path) -> Image.Image:
             image = Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])
             if image.width * image.height <= MAX_PIXELS:
                 image.load()
+                # Once parsed it can go. Pillow would rewrite it, and fail on cameras' odd tags.
+                image.getexif()
+                image.info.pop("exif", None)
                 ImageOps.exif_transpose(image, in_place=True)
         except Image.DecompressionBombError:
             raise _too_large(path) from None

@@ -101,3 +101,11 @@ def test_stems_match_across_spellings_of_an_accent_and_prefer_png(tmp_path):
         (tmp_path / name).touch()
     with pytest.raises(ValueError, match=r"a\.jpg.*a\.webp"):
         images_by_stem(tmp_path)
+
+
+def test_a_rotated_photo_with_a_malformed_tag_is_read(tmp_path):
+    # Orientation 6, and a resolution that is text where a number belongs.
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    photo = scene()[0]
+    assert np.array_equal(read_image(save(tmp_path / "a.png", np.rot90(photo), exif=exif)), photo)
