@@ -12,7 +12,7 @@ from ..networks.network import Network
 from ..runtime import frame_logits
 from .batches import Batch
 from .losses import total_loss
-from .optimizers import KernelMuon, make_optimizers
+from .optimizers import Together, make_optimizers
 from .recipes import Recipe
 from .world import World
 
@@ -31,6 +31,7 @@ class Learner:
         self._dtype = _compute_dtype(recipe.precision, world.device)
         self._scaler = torch.amp.GradScaler(world.device.type, enabled=self._dtype == torch.float16)
         self._optimizers = make_optimizers(network, recipe)
+        self._together: Any = Together(self._optimizers.values())
 
     def learn(self, batch: Batch, rate: float, freeze_logits: bool) -> float:
         """Takes one step and returns its loss. A non-finite loss raises before the update."""
@@ -44,16 +45,11 @@ class Learner:
             raise self.divergence(f"the loss is {mean_loss}")
         for logits in self._logits if freeze_logits else ():
             logits.grad = None
-        for optimizer in self._optimizers.values():
-            if isinstance(optimizer, KernelMuon):
-                optimizer.take_gradients()
-            self._scaler.unscale_(optimizer)
+        self._together.prepare(rate)
+        self._scaler.unscale_(self._together)
         if self.recipe.clip_norm:
             nn.utils.clip_grad_norm_(self._parameters, self.recipe.clip_norm, foreach=True)
-        for optimizer in self._optimizers.values():
-            for group in optimizer.param_groups:
-                group["lr"] = rate * group["share"]
-            self._scaler.step(optimizer)
+        self._scaler.step(self._together)
         self._scaler.update()
         self.step += 1
         if self.recipe.average:

@@ -1,5 +1,6 @@
 """The optimisers that a recipe names. Each group has a "share" of the learning rate."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -57,3 +58,29 @@ class KernelMuon(torch.optim.Muon):
     def take_gradients(self) -> None:
         for view, kernel in self._kernels.items():
             view.grad = None if kernel.grad is None else kernel.grad.view_as(view)
+
+
+class Together:
+    """Optimisers that the loss scaler takes for one, so that an overflow skips them all.
+
+    Clipping spreads one gradient's overflow to the rest, after the scaler has checked them.
+    """
+
+    def __init__(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+        self._optimizers = list(optimizers)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def prepare(self, rate: float) -> None:
+        """Call it between the backward pass and the step."""
+        for optimizer in self._optimizers:
+            if isinstance(optimizer, KernelMuon):
+                optimizer.take_gradients()
+        for group in self.param_groups:
+            group["lr"] = rate * group["share"]
+
+    def step(self) -> None:
+        for optimizer in self._optimizers:
+            optimizer.step()
