@@ -14,6 +14,8 @@ from ..files import atomic_path
 
 FORMAT = "pdconv training checkpoint"
 VERSION = 1
+# Under older versions of filelock, a killed run's loading processes keep its lock for 5 seconds.
+LOCK_SECONDS = 10
 
 
 def remove_unfinished(path: Path) -> None:
@@ -27,7 +29,7 @@ def exclusive_use(folder: Path) -> Iterator[None]:
     """Keeps other runs out of `folder`. The system drops the lock if this process is killed."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        held = FileLock(folder / ".pdconv.lock").acquire(blocking=False)
+        held = FileLock(folder / ".pdconv.lock").acquire(timeout=LOCK_SECONDS)
     except Timeout:
         raise OSError(f"another run is training in {folder}") from None
     with held:
@@ -58,6 +60,7 @@ class RunFolder:
     def read(self) -> dict[str, Any] | None:
         """The state to resume from, or None for a new run."""
         remove_unfinished(self.checkpoint)
+        remove_unfinished(self.weights)
         if not os.path.lexists(self.checkpoint):
             if os.path.lexists(self.weights):  # A run writes its first checkpoint before these.
                 raise ValueError(f"a new run would replace {self.weights}; choose another folder")

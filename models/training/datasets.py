@@ -52,7 +52,7 @@ def _pair_up(image_folder: Path, mask_folder: Path, is_video: bool) -> list[Shot
         video = stem.rpartition("/")[0]
         if video or is_video:
             # Video sets such as VOS label only some of their frames.
-            if stem in masks and (listed is None or video in listed):
+            if stem in masks and (listed is None or Path(video).name in listed):
                 videos.setdefault(video, []).append(Pair(image, masks[stem]))
         elif stem in masks:
             stills.append((Pair(image, masks[stem]),))

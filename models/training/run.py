@@ -1,7 +1,8 @@
 """`train`: from folders of data to a weights file, in one stage or two."""
 
+import sys
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from ..extras import require
 from ..factory import copy_matching_weights, create
+from ..media.listing import name_some
 from ..networks.network import Network
 from ..runtime import (
     DEFAULT_NETWORK,
@@ -24,9 +26,9 @@ from .checkpoints import RunFolder, exclusive_use
 from .datasets import Shot, find_shots, fingerprint, hold_out
 from .learner import Learner
 from .recipes import Recipe, recipe_for
-from .squares import CachedSquares, Squares
+from .squares import CachedSquares, Squares, cache_file, find_damaged
 from .stage import Pace, Stage
-from .world import join_world
+from .world import World, join_world
 
 
 def train(
@@ -46,6 +48,8 @@ def train(
 ) -> Path:
     """Trains a network in the folder `output`, or resumes there. Returns its weights file.
 
+    Damaged photos and masks are left out. An `ExceptionGroup` names them once the run is done.
+
     Args:
         data: One or more data sets' folders.
         model: The network's name. By default the one in `weights`, or else SDNet.
@@ -60,30 +64,31 @@ def train(
     if validate_every < 1:
         raise ValueError(f"validate_every must be at least 1, not {validate_every}")
     name = model or (trained_network(None, weights).name if weights else DEFAULT_NETWORK)
-    if weights:  # The paper skips its first stage when the backbone is trained already.
+    if weights and weights != "imagenet":  # They stand for the first stage's result.
         settings.setdefault("image_stage", False)
     recipe = recipe_for(name, preset, **settings)
+    if weights:  # They decide the network's form, in place of the preset.
+        recipe = replace(recipe, options=settings.get("options", {}))
     shots = list(dict.fromkeys(s for root in as_paths(data) for s in find_shots(root.resolve())))
-    training, validation = hold_out(shots, recipe.held_out)
     torch.manual_seed(recipe.seed)
     network = _sized(create(name, weights, **recipe.options), recipe)
 
-    identity = {"model": name, "weights": weights and Path(weights).name} | asdict(recipe)
-    identity |= {"data": fingerprint(shots)}
-    del identity["epochs"], identity["cache"]  # A run may be made longer or shorter on the way.
-    folder = RunFolder(Path(output), identity)
+    with join_world(choose_device(device)) as world, ExitStack() as held:
+        world.from_leader(lambda: held.enter_context(exclusive_use(Path(output))))
+        cache = Path(cache_dir or Path(output) / "cache")
+        shots, faults = _readable(shots, recipe, cache, world, progress)
+        training, validation = hold_out(shots, recipe.held_out)
 
-    with (
-        join_world(choose_device(device)) as world,
-        exclusive_use(folder.path) if world.leads else nullcontext(),
-    ):
+        identity = {"model": name, "weights": weights and Path(weights).name} | asdict(recipe)
+        identity |= {"data": fingerprint(shots)}
+        del identity["epochs"], identity["cache"]  # A run may be made longer or shorter on the way.
+        folder = RunFolder(Path(output), identity)
         saved = world.from_leader(folder.read)
         if workers is None:
             workers = 0 if world.device.type == "cpu" else min(usable_cores(), 8)
         pace = Pace(workers, checkpoint_seconds, validate_every, progress)
         squares = Squares(recipe.stored_size)
         if recipe.cache:
-            cache = Path(cache_dir or folder.path / "cache")
             squares = CachedSquares(squares.side, shots, cache, progress and world.leads)
 
         def stage(network: Network, recipe: Recipe, folder: RunFolder, stills: bool) -> Stage:
@@ -105,7 +110,31 @@ def train(
             first.run(world.from_leader(first_folder.read))
             copy_matching_weights(first.learner.result, network)
         stage(network, recipe, folder, stills=False).run(saved)
+    if faults and world.leads:
+        raise ExceptionGroup(f"{folder.weights} was trained without the damaged files", faults)
     return folder.weights
+
+
+def _readable(
+    shots: list[Shot], recipe: Recipe, cache: Path, world: World, progress: bool
+) -> tuple[list[Shot], list[ValueError]]:
+    """The shots less their damaged pairs, which would stop the run at one step on every try."""
+    pairs = [pair for shot in shots for pair in shot]
+
+    def check() -> dict[int, str]:
+        if recipe.cache and cache_file(recipe.stored_size, shots, cache).exists():
+            return {}
+        faults = find_damaged(pairs, progress)
+        if len(faults) == len(pairs):
+            raise ValueError(f"no photo and mask can be read: {name_some(faults.values(), 3)}")
+        for fault in faults.values() if progress else ():
+            print(f"left out: {fault}", file=sys.stderr)
+        return faults
+
+    faults = world.from_leader(check)
+    damaged = {pairs[index] for index in faults}
+    kept = (tuple(pair for pair in shot if pair not in damaged) for shot in shots)
+    return list(filter(None, kept)), [ValueError(fault) for fault in faults.values()]
 
 
 def _sized(network: Network, recipe: Recipe) -> Network:

@@ -10,8 +10,47 @@ from filelock import FileLock
 from ..files import atomic_path
 from ..media.images import as_batch, read_image, read_mask, resize, size_text
 from ..progress import progress_bar, run_ahead
+from ..runtime import usable_cores
 from .checkpoints import remove_unfinished
 from .datasets import Pair, Shot, fingerprint
+
+MAX_READERS = 8
+
+
+def read_pair(pair: Pair) -> tuple[np.ndarray, np.ndarray]:
+    image, mask = read_image(pair.image), read_mask(pair.mask)
+    (height, width), (mask_height, mask_width) = image.shape[:2], mask.shape
+    # A mask may be stored at another scale, but not turned or cropped.
+    if abs(height * mask_width - width * mask_height) > 0.05 * height * mask_width:
+        raise ValueError(f"{pair.mask} is {size_text(mask)}, but its photo is {size_text(image)}")
+    return image, mask
+
+
+def find_damaged(pairs: list[Pair], progress: bool) -> dict[int, str]:
+    """What is wrong with each pair that cannot be read, by its index."""
+
+    def fault(pair: Pair) -> str:
+        try:
+            read_pair(pair)
+        except (OSError, ValueError) as error:
+            return str(error)
+        return ""
+
+    faults = {}
+    threads = min(usable_cores(), MAX_READERS)
+    with (
+        ThreadPoolExecutor(threads) as pool,
+        progress_bar("checking", len(pairs), "image", progress) as bar,
+    ):
+        for index, (_, task) in enumerate(run_ahead(pool, fault, pairs, 4 * threads)):
+            if task.result():
+                faults[index] = task.result()
+            bar.update()
+    return faults
+
+
+def cache_file(side: int, shots: list[Shot], folder: Path) -> Path:
+    return folder / f"{side}-{fingerprint(shots, dated=True)}" / "squares.u8"
 
 
 class Squares:
@@ -21,14 +60,7 @@ class Squares:
         self.side = side
 
     def __getitem__(self, pair: Pair) -> np.ndarray:
-        image, mask = read_image(pair.image), read_mask(pair.mask)
-        (height, width), (mask_height, mask_width) = image.shape[:2], mask.shape
-        # A mask may be stored at another scale, but not turned or cropped.
-        if abs(height * mask_width - width * mask_height) > 0.05 * height * mask_width:
-            raise ValueError(
-                f"{pair.mask} is {size_text(mask)}, but its photo is {size_text(image)}"
-            )
-        parts = [resize(as_batch(part), self.side, self.side) for part in (image, mask)]
+        parts = [resize(as_batch(part), self.side, self.side) for part in read_pair(pair)]
         return np.dstack([part[0].permute(1, 2, 0).numpy() for part in parts])
 
 
@@ -39,7 +71,7 @@ class CachedSquares(Squares):
         super().__init__(side)
         pairs = [pair for shot in shots for pair in shot]
         self.rows = {pair: row for row, pair in enumerate(pairs)}
-        self.path = folder / f"{side}-{fingerprint(shots, dated=True)}" / "squares.u8"
+        self.path = cache_file(side, shots, folder)
         self._mapped: np.ndarray | None = None
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(self.path.with_suffix(".lock")):

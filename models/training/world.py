@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 import pdconv
 
+from ..runtime import choose_device
+
 Result = TypeVar("Result")
 # The other ranks wait while the first validates or fills the cache.
 PATIENCE = timedelta(hours=1)
@@ -43,11 +45,19 @@ class World:
         return value.item()
 
     def from_leader(self, work: Callable[[], Result]) -> Result:
-        """What `work` returns on the first rank, so that machines need share no disk."""
-        result: list[Any] = [work() if self.leads else None]
-        if self.ranks > 1:
-            dist.broadcast_object_list(result)
-        return result[0]
+        """What `work` returns or refuses on the first rank, so that machines share no disk."""
+        if self.ranks == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.leads:
+            try:
+                outcome[0] = work()
+            except (OSError, ValueError) as refusal:  # The others would be left waiting.
+                outcome[1] = refusal
+        dist.broadcast_object_list(outcome)
+        if outcome[1] is not None:
+            raise outcome[1]
+        return outcome[0]
 
 
 @contextmanager
@@ -56,7 +66,7 @@ def join_world(device: torch.device) -> Iterator[World]:
         yield World(device)
         return
     if device.type == "cuda":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        device = choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
     try:

@@ -67,6 +67,14 @@ def test_davis_trains_on_its_training_split_at_one_resolution(tmp_path, edition,
     assert shot[0].image == tmp_path / "JPEGImages/480p/cat/1.jpg"
 
 
+def test_davis_at_full_resolution_follows_its_training_split(tmp_path):
+    for part in ("Full-Resolution/cat", "Full-Resolution/dog"):
+        write_pairs(tmp_path / "JPEGImages" / part, tmp_path / "Annotations" / part, [1, 2])
+    (tmp_path / "ImageSets/2017").mkdir(parents=True)
+    (tmp_path / "ImageSets/2017/train.txt").write_text("cat\n")
+    assert [shot[0].image.parent.name for shot in find_shots(tmp_path)] == ["cat"]
+
+
 @pytest.mark.parametrize("nested", [True, False])
 def test_a_test_set_beside_the_training_set_is_not_swept_in(tmp_path, nested):
     for name in ("DUTS-TR", "DUTS-TE"):

@@ -20,7 +20,7 @@ def test_the_short_recipe_rises_falls_and_grows():
     rates = [recipe.rate_at(step, 900) for step in range(900)]
     assert max(rates) == pytest.approx(recipe.lr) and rates.index(max(rates)) == 44
     assert 0 < rates[-1] < rates[0] < recipe.lr / 40
-    assert [recipe.size_at(step, 900) for step in range(0, 900, 100)] == list(range(96, 225, 16))
+    assert [recipe.size_at(step, 700) for step in range(0, 700, 100)] == list(range(80, 177, 16))
     assert recipe.options == {"norm": True}
 
 

@@ -2,16 +2,22 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
 import torch
+from filelock import FileLock
+from pdconv.models.cli import main
+from pdconv.models.networks.imagenet import TimmBackbone
 from pdconv.models.runtime import frame_logits
-from pdconv.models.training import losses
+from pdconv.models.training import checkpoints, losses
 from pdconv.models.training.checkpoints import exclusive_use
 from pdconv.models.training.datasets import find_shots
 from pdconv.models.training.learner import Learner
 from pdconv.models.training.squares import Squares
+from pdconv.models.training.stage import Stage
+from pdconv.models.training.world import World
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pdconv import models
@@ -118,6 +124,27 @@ def test_two_ranks_have_one_ranks_gradients(tmp_path, stills, succeeds):
     for index, state in one.items():
         error = (state["exp_avg"] - two[index]["exp_avg"]).norm()
         assert error <= 1e-2 * state["exp_avg"].norm() + 1e-6
+    one, two = (checkpoint(tmp_path / run)["muon"]["state"] for run in ("one", "two"))
+    assert one and one.keys() == two.keys()
+    for index, state in one.items():
+        momentum = state["momentum_buffer"]
+        assert (momentum - two[index]["momentum_buffer"]).norm() <= 1e-2 * momentum.norm() + 1e-6
+
+
+def test_the_first_ranks_refusal_reaches_the_others(monkeypatch):
+    sent = []
+
+    def broadcast(objects):
+        sent.append(list(objects))
+        objects[:] = sent[0]
+
+    def refuse():
+        raise ValueError("holds another run")
+
+    monkeypatch.setattr(torch.distributed, "broadcast_object_list", broadcast)
+    for rank, work in enumerate([refuse, None]):
+        with pytest.raises(ValueError, match="holds another run"):
+            World(torch.device("cpu"), rank, 2).from_leader(work)
 
 
 def test_a_non_finite_loss_stops_with_the_last_good_checkpoint(
@@ -172,7 +199,51 @@ def test_averaged_weights_get_their_own_norm_statistics(tmp_path, stills):
     assert (stored - actual).std() < 0.05 * actual.std()
 
 
-def test_a_run_never_takes_over_other_files(tmp_path, stills, succeeds, fails, tiny_weights):
+def test_damaged_files_are_named_and_the_rest_is_trained_on(tmp_path, stills, succeeds, capsys):
+    train = ("train", "--data", stills, *TINY, "--epochs", 1, "--scales", 1, "-q", "-o")
+    (stills / "images/4.jpg").write_bytes((stills / "images/4.jpg").read_bytes()[:700])
+    (stills / "masks/7.png").write_bytes(b"")
+    assert main([str(part) for part in (*train, tmp_path / "run")]) == 1
+    photo, mask, summary = capsys.readouterr().err.splitlines()
+    assert "4.jpg: damaged" in photo and "7.png: not an image" in mask and "without" in summary
+
+    for path in stills.glob("*/[47].*"):
+        path.unlink()
+    succeeds(*train, tmp_path / "clean")
+    assert weights(tmp_path / "run") == weights(tmp_path / "clean")
+    succeeds(*train, tmp_path / "run", "--epochs", 2)  # It is still the same run.
+
+
+def test_given_weights_decide_the_options_over_the_preset(tmp_path, stills):
+    models.save(models.create("sdnet", width=0.1), tmp_path / "plain.safetensors")
+    recipe = {"preset": "short", "size": 32, "epochs": 1, "batch_size": 10}
+    tuned = models.train(stills, tmp_path / "run", weights=tmp_path / "plain.safetensors", **recipe)
+    assert models.load(tuned).options["norm"] is False
+
+
+def test_an_imagenet_backbone_goes_through_both_stages(tmp_path, stills, monkeypatch):
+    stages = []
+    monkeypatch.setattr(TimmBackbone, "load_imagenet", lambda self: None)
+    monkeypatch.setattr(Stage, "run", lambda stage, _: stages.append(stage.learner.network.options))
+    models.train(stills, tmp_path / "run", model="stdnet-eff", weights="imagenet")
+    assert [options["temporal"] for options in stages] == [None, "stdm"]
+
+
+def test_a_run_waits_for_a_killed_ones_loaders_and_clears_its_leftovers(tmp_path):
+    leftover = tmp_path / f".{'0' * 32}.safetensors"
+    leftover.touch()
+    lock = FileLock(tmp_path / ".pdconv.lock", thread_local=False)
+    lock.acquire()
+    threading.Timer(0.2, lock.release).start()
+    with exclusive_use(tmp_path):
+        assert checkpoints.RunFolder(tmp_path, {}).read() is None
+    assert not leftover.exists()
+
+
+def test_a_run_never_takes_over_other_files(
+    tmp_path, stills, succeeds, fails, tiny_weights, monkeypatch
+):
+    monkeypatch.setattr(checkpoints, "LOCK_SECONDS", 0)
     train = ("train", "--data", stills, *TINY, "--epochs", 2, "--scales", 1, "-q", "-o")
     succeeds(*train, tmp_path / "run")
     for name in ("kept", "foreign", "damaged", "future"):
@@ -203,8 +274,9 @@ def test_mistakes_get_one_line(tmp_path, stills, fails, monkeypatch):
     assert "no option 'depth'" in fails(*train, stills, "--option", "depth=3")
     assert "KEY=VALUE" in fails(*train, stills, "--option", "norm")
     assert "epochs must be at least 1" in fails(*train, stills, "--epochs", 0)
-    (stills / "images/4.jpg").write_bytes(b"")
-    assert "4.jpg: not an image" in fails(*train, stills)
+    for photo in (stills / "images").iterdir():
+        photo.write_bytes(b"")
+    assert "0.jpg: not an image" in fails(*train, stills)
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     assert "pdconv[train]" in fails(*train, stills)
 
@@ -214,8 +286,7 @@ def test_mistakes_get_one_line(tmp_path, stills, fails, monkeypatch):
     [
         ("sdnet", "--size 64 --epochs 150 --lr 3e-3 --option width=0.5"),
         ("stdnet", "--size 48 --epochs 40 --lr 1e-2 --clip-length 2 --batch-size 2"),
-        # From a random backbone, MSE alone needs many times the steps.
-        ("ddnet", "--size 64 --epochs 100 --lr 3e-4 --loss mse bce iou"),
+        ("ddnet", "--size 64 --epochs 100"),
     ],
 )
 def test_each_network_overfits_real_frames(data, tmp_path, succeeds, name, recipe):
