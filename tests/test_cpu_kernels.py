@@ -91,6 +91,14 @@ def test_any_thread_count_is_right_and_repeats(provider, set_threads, threads, l
         assert relative_error(ours, alone, floor=1.0) < 1e-9
 
 
+@pytest.mark.parametrize("groups", [1, 16])
+def test_a_nan_stays_in_its_window(instruction_set, groups):
+    x = torch.randn(1, 16, 20, 20)
+    x[:, :, 7, 10] = torch.nan
+    spoilt = pdconv.DiffConv2d(16, 16, padding=1, groups=groups)(x).isnan()
+    assert spoilt[:, :, 6:9, 9:12].all() and spoilt.sum() == 16 * 9
+
+
 @st.composite
 def stencils(draw, frames, strided, keeps_size):
     """Taps anywhere, even twice or wholly outside the image, with or without a 3x3 among them."""

@@ -94,6 +94,12 @@ LARGE = {
         lambda: pdconv.Fused(pdconv.CPDC2d(9, 9, padding=1), relu=True, residual=True),
         (1, 9, 61, 75),
     ),
+    "winograd": (
+        lambda: pdconv.Fused(pdconv.APDC2d(35, 35, padding=1), relu=True, residual=True),
+        (2, 35, 31, 45),
+    ),
+    "winograd_padded": (lambda: pdconv.DiffConv2d(70, 83, padding=(0, 3)), (1, 70, 29, 22)),
+    "winograd_wt": (lambda: pdconv.STDC3d(33, 40, "wt"), (1, 33, 5, 9, 27)),
     "long_wt": (lambda: pdconv.STDC3d(5, 5, "wt", NAMES, groups=5, norm=True), (1, 5, 61, 3, 150)),
     "long_ht": (lambda: pdconv.STDC3d(18, 7, "ht", norm=True), (1, 18, 21, 19, 23)),
     "block": (lambda: pdconv.DiffBlock2d(60, 60, NAMES, norm=True), (1, 60, 45, 71)),

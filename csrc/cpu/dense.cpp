@@ -4,6 +4,7 @@
 #include "pool.h"
 #include "prefetch.h"
 #include "products.h"
+#include "winograd.h"
 
 namespace pdconv::cpu {
 namespace {
@@ -15,13 +16,15 @@ bool is_point(const Stencil& stencil) {
 
 template <class R>
 Tiling dense_tiling(int threads, const Stencil& stencil, const View& domain, const View& weight,
-                    Index scale) {
+                    Index scale, const std::optional<Square>& square) {
   const Index outputs = weight.size[0], inputs = weight.size[1], channels = domain.size[kChannel];
   const Index bytes = scale * (pitch_for<R>(inputs) + pitch_for<R>(outputs)) * sizeof(R);
   const Tap halo = Reach(stencil).halo();
   const double per_pixel = inputs * stencil.count * ceil_div(outputs, kLanes<R>) / 2.0 + 8;
-  return {
-      domain, {channels, bytes, halo}, threads, scale * elements(domain) / channels * per_pixel};
+  return {domain,
+          {channels, bytes, halo, square ? square->cell() : Tap{1, 1, 1}},
+          threads,
+          scale * elements(domain) / channels * per_pixel};
 }
 
 // How many taps at a time lie side by side, so that a tile with no gaps makes them one term.
@@ -53,7 +56,9 @@ class Convolver {
   void run(const Tile<R>& in, const Epilogue<R>& epilogue, const Box& box, Range copies) {
     if (is_point(stencil_)) return project(in, weights_, epilogue, box);
     const Index channels = in.box.channels.size(), t = box.frames.begin, x = box.columns.begin;
-    const int run = in.pixel == channels ? adjacent_ : 1;
+    const bool gapless =
+        in.pixel == channels && weights_.matrix_size() == channels * weights_.pitch();
+    const int run = gapless ? adjacent_ : 1;
     const bool any_frame = stencil_.replicate_time && direction_ > 0;
     for (Index y = box.rows.begin; y < box.rows.end; ++y) {
       terms_.clear();
@@ -91,16 +96,24 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
              const View& winners) {
   const Matrices<R> weights(weight, 1, 0, threads), biases(bias, 1, 0);
   const Index inputs = x.size[kChannel], outputs = out.size[kChannel];
-  const Tiling tiling = dense_tiling<R>(threads, stencil, out, weight, winners ? 4 : 1);
+  const auto square = winners ? std::nullopt : Square::of(stencil, 1, out, weight);
+  const Matrices<R> transformed(square ? 16 : 0, inputs, outputs);
+  if (square) transform_weights(*square, weights, transformed, threads);
+  const Tiling tiling = dense_tiling<R>(threads, stencil, out, weight, winners ? 4 : 1, square);
   const Reach reach(stencil);
   const Index pixel = inputs < kLanes<R> ? inputs : pitch_for<R>(inputs);
   parallel_claims(tiling.parts(), tiling.size(), [&](auto&& take) {
     Scratch input, unpooled_output;
     Window<R> plain_input(x), addend(residual), output(out);
     Convolver<R> convolver(stencil, 1, x, weights);
+    std::optional<Winograd<R>> winograd;
+    if (square) winograd.emplace(*square, transformed, nullptr);
     Prefetcher prefetcher(inputs > outputs ? x : out);
     const auto reads = [&](const Box& box) {
-      return reach.around(winners ? unpooled(box) : box).with_channels(inputs);
+      return reach.around(winners  ? unpooled(box)
+                          : square ? square->covering(box)
+                                   : box)
+          .with_channels(inputs);
     };
     for (Index item; take(item);) {
       const Box box = tiling[item], next = tiling[item + 1], needed = reads(box);
@@ -113,12 +126,17 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
         load_tile(x, in, {stencil.replicate_time, nullptr, nullptr, relu_input});
       }
       const Epilogue<R> epilogue{output.open(box), biases.data(), relu, addend.read(box)};
-      for_each_band(box, winners ? 1 : band_pixels<R>(inputs + outputs), [&](const Box& band) {
+      const auto convolve_band = [&](const Box& band) {
         if (!winners) return convolver.run(in, epilogue, band, band.frames);
         const Tile<R> large = unpooled_output.tile<R>(unpooled(band));
         convolver.run(in, {large, biases.data()}, large.box, band.frames);
         pool_tile(large, epilogue.out.part(band), winners);
-      });
+      };
+      if (winograd) {
+        winograd->run(in, box, epilogue);
+      } else {
+        for_each_band(box, winners ? 1 : band_pixels<R>(inputs + outputs), convolve_band);
+      }
       output.close();
     }
   });
@@ -199,7 +217,10 @@ void backward(int threads, const Stencil& stencil, const View& grad, const View&
   const Index inputs = x.size[kChannel], outputs = grad.size[kChannel];
   const Matrices<R> weights(grad_x ? weight : View{}, 0, 1, threads);
   const View unpooled_outputs = output_shape(stencil, x);
-  const Tiling tiling = dense_tiling<R>(threads, stencil, x, weight, 1);
+  const auto square = Square::of(stencil, -1, x, weight);
+  const Matrices<R> transformed(square && grad_x ? 16 : 0, outputs, inputs);
+  if (square && grad_x) transform_weights(*square, weights, transformed, threads);
+  const Tiling tiling = dense_tiling<R>(threads, stencil, x, weight, 1, square);
   const PartialMatrices<R> partials(grad_weight ? tiling.parts() : 0, stencil.count, inputs,
                                     outputs);
   Totals totals(tiling.parts(), 1, outputs);
@@ -210,6 +231,8 @@ void backward(int threads, const Stencil& stencil, const View& grad, const View&
     Window<R> input(x), output(grad_x);
     Convolver<R> convolver(stencil, -1, unpooled_outputs, weights);
     const Matrices<R>* sums = grad_weight ? &partials.start(part) : nullptr;
+    std::optional<Winograd<R>> winograd;
+    if (square) winograd.emplace(*square, transformed, sums);
     const auto replicas = [&](Range frames) {
       return with_replicas(frames, x.size[kTime], stencil, reach);
     };
@@ -220,8 +243,9 @@ void backward(int threads, const Stencil& stencil, const View& grad, const View&
                 reads = winners ? pooled(around) : around;
       prefetcher.plan(
           {{grad, reads}, {winners ? winners : relu_out, reads}, {x, next}, {grad_x, next}});
-      Box padded = box.with_channels(outputs);
-      padded.frames = replicas(box.frames);
+      Box padded = (square ? square->covering(box) : box).with_channels(outputs);
+      const Range frames = replicas(box.frames);
+      padded.frames = {frames.begin, std::max(frames.end, padded.frames.end)};
       const Tile<R> g = loader.load(reach.reversed().around(padded));
       Tile<R> in;
       if (relu_input) {
@@ -230,16 +254,27 @@ void backward(int threads, const Stencil& stencil, const View& grad, const View&
       } else if (grad_weight) {
         in = input.read(box);
       }
-      const Epilogue<R> epilogue{output.open(box), nullptr, false, {}, relu_input ? in : Tile<R>{}};
-      for_each_band(box, band_pixels<R>(inputs + outputs), [&](const Box& band) {
-        const Range copies = replicas(band.frames);
+      Epilogue<R> epilogue{output.open(box), nullptr, false, {}, relu_input ? in : Tile<R>{}};
+      const auto gather = [&](const Box& band, Range copies) {
+        if (copies.empty()) return;
         if (grad_x) convolver.run(g, epilogue, band, copies);
         if (sums) add_weight_gradient(stencil, unpooled_outputs, in, g, band, copies, *sums);
+      };
+      if (winograd) {
+        winograd->run(g, box, epilogue, in);
+        epilogue.addend = epilogue.out;
+      }
+      for_each_band(box, band_pixels<R>(inputs + outputs), [&](const Box& band) {
+        const Range copies = replicas(band.frames);
+        if (!winograd) return gather(band, copies);
+        gather(band, {copies.begin, band.frames.begin}),
+            gather(band, {band.frames.end, copies.end});
       });
       output.close();
       if (grad_bias)
         add_channel_sums(Lanes::kChannels, g, box.with_channels(outputs), totals.row(part, 0));
     }
+    if (winograd) winograd->finish();
   });
   if (grad_weight) partials.write(grad_weight, 1, 0);
   if (grad_bias) totals.write(0, outputs, grad_bias.at<R>());

@@ -24,11 +24,11 @@ template <class R>
 TileShape depthwise_shape(const View& x, Lanes lanes, Tap halo, Index buffers) {
   constexpr Index L = kLanes<R>, kSize = sizeof(R);
   // One plane is contiguous however small it is cut, so it may as well fit the first-level cache.
-  if (lanes == Lanes::kColumns) return {1, 4 * buffers * kSize, halo, L, true};
+  if (lanes == Lanes::kColumns) return {1, 4 * buffers * kSize, halo, {1, 1, L}, true};
   const bool planar = x.stride[kChannel] != 1;
   const Index most = planar ? L : 256 / kSize, channels = x.size[kChannel];
   const Index chunk = round_up(ceil_div(channels, ceil_div(channels, most)), L);
-  return {chunk, buffers * pitch_for<R>(chunk) * kSize, halo, 1, planar};
+  return {chunk, buffers * pitch_for<R>(chunk) * kSize, halo, {1, 1, 1}, planar};
 }
 
 // A depthwise stencil's tensors, with channels along each row.

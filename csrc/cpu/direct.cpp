@@ -35,7 +35,7 @@ Tiling direct_tiling(int threads, const View& x, Lanes lanes, int work) {
   const bool planar = lanes == Lanes::kColumns;
   const Index channels = planar ? std::clamp<Index>(kSmallPlanes / plane, 1, 64) : kMostChannels;
   const Index bytes = std::min(channels, x.size[kChannel]) * sizeof(R);
-  const TileShape shape{channels, bytes, {}, planar ? kLanes<R> : 1, planar};
+  const TileShape shape{channels, bytes, {}, {1, 1, planar ? kLanes<R> : 1}, planar};
   return {x, shape, threads, elements(x) * work / kLanes<R>};
 }
 

@@ -174,7 +174,11 @@ class Matrices {
   R* row(Index r) const { return data_ ? data_ + r * pitch_ : nullptr; }
   Index rows() const { return rows_; }
   Index pitch() const { return pitch_; }
-  Index matrix_size() const { return rows_ * pitch_; }
+  // A spare line keeps the matrices from sharing the cache's sets.
+  Index matrix_size() const {
+    const Index size = rows_ * pitch_;
+    return size * sizeof(R) % 2048 ? size : size + kCacheLine / sizeof(R);
+  }
   Index size() const { return depth_ * matrix_size(); }
 
  private:

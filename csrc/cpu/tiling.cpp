@@ -50,7 +50,7 @@ Tiling::Tiling(const View& view, const TileShape& shape, int threads, double cyc
   steps_[0] = shape.channels;
   counts_[0] = ceil_div(lengths_[0], steps_[0]);
   const Index halo[4] = {0, shape.halo.t, shape.halo.y, shape.halo.x};
-  const Index multiple[4] = {1, 1, 1, shape.column_multiple};
+  const Index multiple[4] = {1, shape.multiple.t, shape.multiple.y, shape.multiple.x};
   // Besides its halo, a cut costs short loops. Cutting rows short also breaks up the streams that
   // the prefetcher follows.
   const double waste[4] = {0, 0.01, 0.1, 4 + 2048.0 / shape.pixel_bytes};

@@ -67,7 +67,7 @@ struct TileShape {
   Index channels = 1;     // the most in a tile
   Index pixel_bytes = 1;  // the cache that one pixel takes, over all of a kernel's buffers
   Tap halo = {};
-  Index column_multiple = 1;
+  Tap multiple = {1, 1, 1};         // of a tile's sides
   bool channels_outermost = false;  // so that tiles follow the order of a planar tensor's memory
 };
 

@@ -15,6 +15,8 @@ from .interface import Kernels
 _MOST_WEIGHTS = {"dense": 160 << 10, "block": 256 << 10}
 # Where oneDNN has bf16 instructions, it multiplies images twice as fast as we do in fp32.
 _MOST_BF16_WEIGHTS = {"dense": 30 << 10, "block": 90 << 10}
+# A 3x3 has Winograd's saving, which makes up for both, though not for AMX.
+_MOST_WINOGRAD_WEIGHTS = 800 << 10
 
 
 class CpuKernels:
@@ -23,6 +25,7 @@ class CpuKernels:
     def __init__(self, instruction_set: str) -> None:
         self.name = f"C++ ({instruction_set})"
         self._vendor_has_bf16 = torch.cpu._is_avx512_bf16_supported()
+        self._vendor_has_amx = torch.cpu._is_amx_tile_supported()
         module = importlib.import_module(f"{__package__}._{instruction_set}")
         for name, kernel in vars(module).items():
             if not name.startswith("_"):
@@ -33,8 +36,10 @@ class CpuKernels:
 
     def beats_vendor(self, operator: str, x: Tensor, out_channels: int, taps: int) -> bool:
         outrun = self._vendor_has_bf16 and x.dtype == torch.bfloat16 and x.dim() == 4
-        limits = _MOST_BF16_WEIGHTS if outrun else _MOST_WEIGHTS
-        return x.shape[1] * out_channels * taps <= limits[operator]
+        limit = (_MOST_BF16_WEIGHTS if outrun else _MOST_WEIGHTS)[operator]
+        if taps in (8, 9) and not (outrun and self._vendor_has_amx):
+            limit = _MOST_WINOGRAD_WEIGHTS
+        return x.shape[1] * out_channels * taps <= limit
 
 
 def _threaded(kernel: Callable[..., None]) -> Callable[..., None]:

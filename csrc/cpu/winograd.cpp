@@ -1,0 +1,275 @@
+#include "winograd.h"
+
+namespace pdconv::cpu {
+namespace {
+
+// Applies a one-dimensional transform from N values to M along both axes of a square.
+template <int N, int M, class V, class Transform>
+PDCONV_INLINE void along_both(const V (&in)[N * N], V (&out)[M * M], Transform&& transform) {
+  V halfway[M * N];
+  PDCONV_UNROLL
+  for (int j = 0; j < N; ++j) transform(in + j, halfway + j, N);
+  PDCONV_UNROLL
+  for (int i = 0; i < M; ++i) transform(halfway + i * N, out + i * M, 1);
+}
+
+// The transforms, on values `s` apart.
+constexpr auto kSource = [](const auto* d, auto* v, int s) PDCONV_INLINE_LAMBDA {
+  v[0] = d[0] - d[2 * s], v[s] = d[s] + d[2 * s], v[2 * s] = d[2 * s] - d[s],
+  v[3 * s] = d[s] - d[3 * s];
+};
+constexpr auto kWeights = [](const auto* w, auto* u, int s) PDCONV_INLINE_LAMBDA {
+  const auto ends = w[0] + w[2 * s];
+  u[0] = w[0], u[s] = (ends + w[s]) / 2, u[2 * s] = (ends - w[s]) / 2, u[3 * s] = w[2 * s];
+};
+constexpr auto kWeightsAdjoint = [](const auto* u, auto* w, int s) PDCONV_INLINE_LAMBDA {
+  const auto middle = (u[s] + u[2 * s]) / 2;
+  w[0] = u[0] + middle, w[s] = (u[s] - u[2 * s]) / 2, w[2 * s] = middle + u[3 * s];
+};
+constexpr auto kResult = [](const auto* m, auto* y, int s) PDCONV_INLINE_LAMBDA {
+  y[0] = m[0] + (m[s] + m[2 * s]), y[s] = (m[s] - m[2 * s]) - m[3 * s];
+};
+constexpr auto kResultAdjoint = [](const auto* y, auto* m, int s) PDCONV_INLINE_LAMBDA {
+  m[0] = y[0], m[s] = y[0] + y[s], m[2 * s] = y[0] - y[s], m[3 * s] = -y[s];
+};
+
+template <class R>
+PDCONV_INLINE void store_planes(R* target, Index plane, const Vec<R> (&values)[16]) {
+  PDCONV_UNROLL
+  for (int i = 0; i < 16; ++i) store(target + i * plane, values[i]);
+}
+
+template <class R>
+PDCONV_INLINE void load_planes(const R* source, Index plane, Vec<R> (&values)[16]) {
+  PDCONV_UNROLL
+  for (int i = 0; i < 16; ++i) values[i] = load(source + i * plane);
+}
+
+int dot(const Tap& a, const Tap& b) { return a.t * b.t + a.y * b.y + a.x * b.x; }
+
+}  // namespace
+
+std::optional<Square> Square::of(const Stencil& stencil, int direction, const View& domain,
+                                 const View& weight) {
+  const Reach reach(stencil);
+  const Tap halo = reach.halo(), low = reach.low;
+  const Tap centre = {low.t + halo.t / 2, low.y + halo.y / 2, low.x + halo.x / 2};
+  Square square{{direction * centre.t, direction * centre.y, direction * centre.x},
+                halo.t ? Tap{1, 0, 0} : Tap{0, 1, 0},
+                halo.x ? Tap{0, 0, 1} : Tap{0, 1, 0},
+                {}};
+  if (dot(halo, square.down) != 2 || dot(halo, square.right) != 2 || halo.t + halo.y + halo.x != 4)
+    return {};
+  std::fill_n(square.index, 9, -1);
+  for (int k = 0; k < stencil.count; ++k) {
+    const Tap tap = stencil.taps[k],
+              offset = {tap.t - centre.t, tap.y - centre.y, tap.x - centre.x};
+    int& place =
+        square.index[4 + direction * (3 * dot(offset, square.down) + dot(offset, square.right))];
+    if (place >= 0) return {};
+    place = k;
+  }
+  if (stencil.count != 9 - (square.index[4] < 0)) return {};
+  // The transforms cost too much beside thin products, few pixels, or cells that overhang a lot.
+  const Box whole = {
+      0, {}, {0, domain.size[kTime]}, {0, domain.size[kRow]}, {0, domain.size[kColumn]}};
+  const bool wide = std::min(weight.size[0], weight.size[1]) >= 16;
+  const bool fills = 3 * square.covering(whole).pixels() <= 4 * whole.pixels();
+  if (!wide || !fills || domain.size[kBatch] * whole.pixels() < 256) return {};
+  return square;
+}
+
+Box Square::covering(Box box) const {
+  const Tap size = cell();
+  box.frames.end = box.frames.begin + round_up(box.frames.size(), size.t);
+  box.rows.end = box.rows.begin + round_up(box.rows.size(), size.y);
+  box.columns.end = box.columns.begin + round_up(box.columns.size(), size.x);
+  return box;
+}
+
+template <class R>
+void transform_weights(const Square& square, const Matrices<R>& weights,
+                       const Matrices<R>& transformed, int threads) {
+  const Index size = weights.matrix_size(), vectors = size / kLanes<R>;
+  parallel_parts(
+      useful_threads(threads, 40.0 * vectors), vectors, [&](int, Index begin, Index end) {
+        for (Index i = begin * kLanes<R>; i < end * kLanes<R>; i += kLanes<R>) {
+          Vec<R> taps[9], result[16];
+          PDCONV_UNROLL
+          for (int k = 0; k < 9; ++k) {
+            taps[k] =
+                square.index[k] < 0 ? Vec<R>{} : load(weights.data() + square.index[k] * size + i);
+          }
+          along_both<3, 4>(taps, result, kWeights);
+          store_planes(transformed.data() + i, transformed.matrix_size(), result);
+        }
+      });
+}
+
+template <class R>
+Winograd<R>::Winograd(const Square& square, const Matrices<R>& weights, const Matrices<R>* sums)
+    : square_(square), weights_(weights), sums_(sums) {
+  if (!sums) return;
+  gradient_sums_ = gradient_.reserve<R>(16 * sums->matrix_size());
+  std::fill_n(gradient_sums_, 16 * sums->matrix_size(), R{0});
+}
+
+template <class R>
+void Winograd<R>::run(const Tile<R>& source, const Box& box, const Epilogue<R>& epilogue,
+                      const Tile<R>& partner) {
+  const Index depth = source.box.channels.size();
+  const Planes transformed = planes(source_, depth);
+  const Tap size = square_.cell();
+  const Index cells = square_.covering(box).pixels() / 4;
+  const Index batch =
+      std::min<Index>(round_up(ceil_div(cells, ceil_div(cells, kMostCells)), 2), kMostCells);
+  Index left = cells;
+  for (Index t = box.frames.begin; t < box.frames.end; t += size.t) {
+    for (Index y = box.rows.begin; y < box.rows.end; y += size.y) {
+      for (Index x = box.columns.begin; x < box.columns.end; x += size.x) {
+        cells_[count_++] = {t, y, x};
+        if (--left > 0 && count_ < batch) continue;
+        transform_source(source, transformed);
+        if (epilogue.out) convolve(transformed, depth, box, epilogue);
+        if (sums_) accumulate(transformed, depth, box, partner);
+        count_ = 0;
+      }
+    }
+  }
+}
+
+template <class R>
+typename Winograd<R>::Planes Winograd<R>::planes(Scratch& scratch, Index channels) const {
+  // An odd number of cache lines apart, the 16 planes fall in different sets.
+  const Index pitch = pitch_for<R>(channels), plane = kMostCells * pitch + kCacheLine / sizeof(R);
+  return {scratch.reserve<R>(16 * plane), pitch, plane};
+}
+
+// Null for an absent tile, and for a pixel outside the box.
+template <class R>
+PDCONV_INLINE void Winograd<R>::corners(const Cell& cell, const Tile<R>& tile, const Box& box,
+                                        R* (&places)[4]) const {
+  const auto has = [&](const Tap& step) {
+    return cell.t + step.t < box.frames.end && cell.y + step.y < box.rows.end &&
+           cell.x + step.x < box.columns.end;
+  };
+  if (!tile) return std::fill_n(places, 4, nullptr), void();
+  const bool below = has(square_.down), beside = has(square_.right);
+  const Index down = tile.offset(square_.down), right = tile.offset(square_.right);
+  R* first = places[0] = tile.at(cell.t, cell.y, cell.x);
+  places[1] = beside ? first + right : nullptr;
+  places[2] = below ? first + down : nullptr;
+  places[3] = below && beside ? first + down + right : nullptr;
+}
+
+template <class R>
+void Winograd<R>::transform_source(const Tile<R>& source, const Planes& transformed) const {
+  const Index down = source.offset(square_.down), right = source.offset(square_.right);
+  const Index corner = source.offset(square_.centre) - down - right;
+  const Index channels = source.box.channels.size(), plane = transformed.plane;
+  for (int i = 0; i < count_; ++i) {
+    const R* window = source.at(cells_[i].t, cells_[i].y, cells_[i].x) + corner;
+    R* target = transformed.data + i * transformed.pitch;
+    for (Index c = 0; c < channels; c += kLanes<R>) {
+      Vec<R> values[16], result[16];
+      PDCONV_UNROLL
+      for (int k = 0; k < 16; ++k) values[k] = load(window + k / 4 * down + k % 4 * right + c);
+      along_both<4, 4>(values, result, kSource);
+      store_planes(target + c, plane, result);
+    }
+  }
+}
+
+template <class R>
+void Winograd<R>::convolve(const Planes& transformed, Index depth, const Box& box,
+                           const Epilogue<R>& epilogue) {
+  constexpr Index L = kLanes<R>, kMostColumns = 256 / sizeof(R);
+  const Index channels = epilogue.out.box.channels.size();
+  const Index panel = round_up(ceil_div(channels, ceil_div(channels, kMostColumns)), L);
+  const Planes products = planes(other_, panel);
+  for (Index first = 0; first < channels; first += panel) {
+    const Index end = std::min(first + panel, channels);
+    Product<R> p;
+    p.rows = count_, p.columns = end - first, p.depth = depth;
+    p.a_row = transformed.pitch, p.b_depth = weights_.pitch(), p.c_row = products.pitch;
+    for (int k = 0; k < 16; ++k) {
+      p.a = transformed.data + k * transformed.plane;
+      p.b = weights_.data() + k * weights_.matrix_size() + first;
+      p.c = products.data + k * products.plane;
+      multiply(p);
+    }
+    for (int i = 0; i < count_; ++i) {
+      R *out[4], *addend[4], *gate[4];
+      corners(cells_[i], epilogue.out, box, out);
+      corners(cells_[i], epilogue.addend, box, addend);
+      corners(cells_[i], epilogue.gate, box, gate);
+      for (Index c = first; c < end; c += L) {
+        const int lanes = static_cast<int>(std::min(L, end - c));
+        const Vec<R> bias = epilogue.bias ? load(epilogue.bias + c) : Vec<R>{};
+        Vec<R> values[16], result[4];
+        load_planes(products.data + i * products.pitch + (c - first), products.plane, values);
+        along_both<4, 2>(values, result, kResult);
+        PDCONV_UNROLL
+        for (int k = 0; k < 4; ++k) {
+          if (!out[k]) continue;
+          Vec<R> value = epilogue.relu ? relu(result[k] + bias) : result[k] + bias;
+          if (addend[k]) value += load(addend[k] + c, lanes);
+          if (gate[k]) value = relu_gradient(value, load(gate[k] + c, lanes));
+          store(out[k] + c, value, lanes);
+        }
+      }
+    }
+  }
+}
+
+template <class R>
+void Winograd<R>::accumulate(const Planes& transformed, Index depth, const Box& box,
+                             const Tile<R>& partner) {
+  const Index channels = partner.box.channels.size();
+  const Planes spread = planes(other_, channels);
+  for (int i = 0; i < count_; ++i) {
+    R* places[4];
+    corners(cells_[i], partner, box, places);
+    for (Index c = 0; c < channels; c += kLanes<R>) {
+      const int lanes = static_cast<int>(std::min<Index>(kLanes<R>, channels - c));
+      Vec<R> values[4], result[16];
+      PDCONV_UNROLL
+      for (int k = 0; k < 4; ++k) values[k] = places[k] ? load(places[k] + c, lanes) : Vec<R>{};
+      along_both<2, 4>(values, result, kResultAdjoint);
+      store_planes(spread.data + i * spread.pitch + c, spread.plane, result);
+    }
+  }
+  Product<R> p;
+  p.rows = channels, p.columns = depth, p.depth = count_;
+  p.a_row = 1, p.a_depth = spread.pitch, p.b_depth = transformed.pitch;
+  p.c_row = p.addend_row = sums_->pitch();
+  for (int k = 0; k < 16; ++k) {
+    p.a = spread.data + k * spread.plane;
+    p.b = transformed.data + k * transformed.plane;
+    p.addend = p.c = gradient_sums_ + k * sums_->matrix_size();
+    multiply(p);
+  }
+}
+
+template <class R>
+void Winograd<R>::finish() const {
+  const Index size = sums_ ? sums_->matrix_size() : 0;
+  for (Index i = 0; i < size; i += kLanes<R>) {
+    Vec<R> values[16], taps[9];
+    load_planes(gradient_sums_ + i, size, values);
+    along_both<4, 3>(values, taps, kWeightsAdjoint);
+    for (int k = 0; k < 9; ++k) {
+      if (square_.index[k] < 0) continue;
+      R* sum = sums_->data() + square_.index[k] * size + i;
+      store(sum, load(sum) + taps[k]);
+    }
+  }
+}
+
+template class Winograd<float>;
+template class Winograd<double>;
+template void transform_weights(const Square&, const Matrices<float>&, const Matrices<float>&, int);
+template void transform_weights(const Square&, const Matrices<double>&, const Matrices<double>&,
+                                int);
+
+}  // namespace pdconv::cpu
