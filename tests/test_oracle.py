@@ -99,6 +99,7 @@ LARGE = {
         (2, 35, 31, 45),
     ),
     "winograd_padded": (lambda: pdconv.DiffConv2d(70, 83, padding=(0, 3)), (1, 70, 29, 22)),
+    "winograd_dilated": (lambda: pdconv.CPDC2d(17, 24, padding=3, dilation=3), (1, 17, 47, 63)),
     "winograd_wt": (lambda: pdconv.STDC3d(33, 40, "wt"), (1, 33, 5, 9, 27)),
     "long_wt": (lambda: pdconv.STDC3d(5, 5, "wt", NAMES, groups=5, norm=True), (1, 5, 61, 3, 150)),
     "long_ht": (lambda: pdconv.STDC3d(18, 7, "ht", norm=True), (1, 18, 21, 19, 23)),

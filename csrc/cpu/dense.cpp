@@ -9,11 +9,6 @@
 namespace pdconv::cpu {
 namespace {
 
-bool is_point(const Stencil& stencil) {
-  const Tap tap = stencil.taps[0], shrink = stencil.shrink;
-  return stencil.count == 1 && !(tap.t | tap.y | tap.x | shrink.t | shrink.y | shrink.x);
-}
-
 template <class R>
 Tiling dense_tiling(int threads, const Stencil& stencil, const View& domain, const View& weight,
                     Index scale, const std::optional<Square>& square) {
@@ -22,7 +17,7 @@ Tiling dense_tiling(int threads, const Stencil& stencil, const View& domain, con
   const Tap halo = Reach(stencil).halo();
   const double per_pixel = inputs * stencil.count * ceil_div(outputs, kLanes<R>) / 2.0 + 8;
   return {domain,
-          {channels, bytes, halo, square ? square->cell() : Tap{1, 1, 1}},
+          {channels, bytes, halo, square ? square->period() : Tap{1, 1, 1}},
           threads,
           scale * elements(domain) / channels * per_pixel};
 }
@@ -153,7 +148,7 @@ class GradientLoader {
     if (winners_) {
       const Box windows = pooled(box), inside = windows.within(grad_);
       const Tile<R> tile = scratch_.tile<R>(unpooled(windows));
-      if (inside.pixels() != windows.pixels() || box.channels.size() % kLanes<R>) clear_tile(tile);
+      if (inside.pixels() != windows.pixels()) clear_tile(tile);
       if (!inside.empty()) unpool_tile(pooled_.read(inside), winners_, tile);
       return tile;
     }

@@ -19,14 +19,16 @@ Lanes lanes_for(const View& x, const Stencil& stencil, Index passes = 1) {
                                                                     : Lanes::kChannels;
 }
 
-// For a kernel that keeps `buffers` values in cache for each of a tile's elements.
+// For a kernel that keeps `buffers` values in cache for each of a tile's elements, and
+// takes up to `most_bytes` of a pixel at a time.
 template <class R>
-TileShape depthwise_shape(const View& x, Lanes lanes, Tap halo, Index buffers) {
+TileShape depthwise_shape(const View& x, Lanes lanes, Tap halo, Index buffers,
+                          Index most_bytes = 256) {
   constexpr Index L = kLanes<R>, kSize = sizeof(R);
   // One plane is contiguous however small it is cut, so it may as well fit the first-level cache.
   if (lanes == Lanes::kColumns) return {1, 4 * buffers * kSize, halo, {1, 1, L}, true};
   const bool planar = x.stride[kChannel] != 1;
-  const Index most = planar ? L : 256 / kSize, channels = x.size[kChannel];
+  const Index most = planar ? L : most_bytes / kSize, channels = x.size[kChannel];
   const Index chunk = round_up(ceil_div(channels, ceil_div(channels, most)), L);
   return {chunk, buffers * pitch_for<R>(chunk) * kSize, halo, {1, 1, 1}, planar};
 }

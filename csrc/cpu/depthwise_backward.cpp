@@ -183,6 +183,41 @@ class StatisticsGradient {
   Tile<R> in_;
 };
 
+// grad_x = carry + slope * x + offset, in memory's order: all that a plain batch norm's statistics
+// need.
+template <class R>
+void add_line(int threads, const Matrices<R>& line, const BackwardTensors& tensors) {
+  const Lanes lanes = lanes_for<R>(tensors.x, {});
+  const bool planar = lanes == Lanes::kColumns;
+  const TileShape shape = depthwise_shape<R>(tensors.x, lanes, {}, 3, 4096);
+  const Tiling tiling(tensors.x, shape, threads, elements(tensors.x) / 2);
+  parallel_claims(tiling.parts(), tiling.size(), [&](auto&& take) {
+    Window<R> x(tensors.x, lanes), carry(tensors.carry, lanes), grad_x(tensors.grad_x, lanes);
+    for (Index item; take(item);) {
+      const Box box = tiling[item];
+      const Tile<R> in = x.read(box), extra = carry.read(box), out = grad_x.open(box);
+      const R *slope = line.row(0) + box.channels.begin, *offset = line.row(1) + box.channels.begin;
+      const Index runs = planar ? 1 : box.columns.size();
+      const Index length = planar ? box.columns.size() : box.channels.size();
+      for_each_band(box, 1, [&](const Box& row) {
+        const R *source = in.at(row), *addend = extra ? extra.at(row) : nullptr;
+        R* target = out.at(row);
+        for (Index run = 0; run < runs; ++run) {
+          for (Index i = 0; i < length; i += kLanes<R>) {
+            const int count = static_cast<int>(std::min<Index>(kLanes<R>, length - i));
+            const Vec<R> value = load(source + i, count);
+            const Vec<R> own =
+                planar ? value * *slope + *offset : value * load(slope + i) + load(offset + i);
+            store(target + i, addend ? own + load(addend + i, count) : own, count);
+          }
+          source += in.pixel, addend += extra.pixel, target += out.pixel;
+        }
+      });
+      grad_x.close();
+    }
+  });
+}
+
 }  // namespace
 
 void depthwise_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
@@ -225,6 +260,14 @@ void moments_backward(int threads, const Stencil& stencil, const View& grad, con
     }
     const View no_bias;
     const BackwardTensors tensors{x, carry, grad_x, grad_weight, no_bias, grad_affine};
+    if (is_point(stencil) && branches == 1 && !affine && !grad_weight) {
+      for (Index c = 0; c < channels; ++c) {
+        const R w = weight.at<R>()[c];
+        line.row(0)[c] *= w * w, line.row(1)[c] *= w;
+      }
+      if (grad_x) add_line(threads, line, tensors);
+      return;
+    }
     Backward<R> backward(threads, stencil, parameters, tensors,
                          branch_orders(stencil, branches, -1), 2);
     backward.template run<StatisticsGradient<R>>(stencil, backward.lanes, x, outputs, parameters,

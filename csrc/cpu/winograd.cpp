@@ -45,6 +45,8 @@ PDCONV_INLINE void load_planes(const R* source, Index plane, Vec<R> (&values)[16
   for (int i = 0; i < 16; ++i) values[i] = load(source + i * plane);
 }
 
+Tap scaled(const Tap& a, int factor) { return {a.t * factor, a.y * factor, a.x * factor}; }
+
 int dot(const Tap& a, const Tap& b) { return a.t * b.t + a.y * b.y + a.x * b.x; }
 
 }  // namespace
@@ -54,19 +56,19 @@ std::optional<Square> Square::of(const Stencil& stencil, int direction, const Vi
   const Reach reach(stencil);
   const Tap halo = reach.halo(), low = reach.low;
   const Tap centre = {low.t + halo.t / 2, low.y + halo.y / 2, low.x + halo.x / 2};
-  Square square{{direction * centre.t, direction * centre.y, direction * centre.x},
-                halo.t ? Tap{1, 0, 0} : Tap{0, 1, 0},
-                halo.x ? Tap{0, 0, 1} : Tap{0, 1, 0},
-                {}};
-  if (dot(halo, square.down) != 2 || dot(halo, square.right) != 2 || halo.t + halo.y + halo.x != 4)
-    return {};
+  const int d = std::max({halo.t, halo.y, halo.x}) / 2;
+  const Tap down = halo.t ? Tap{1, 0, 0} : Tap{0, 1, 0},
+            right = halo.x ? Tap{0, 0, 1} : Tap{0, 1, 0};
+  const bool even = dot(halo, down) == 2 * d && dot(halo, right) == 2 * d;
+  if (d == 0 || !even || halo.t + halo.y + halo.x != 4 * d) return {};
+  Square square{scaled(centre, direction), scaled(down, d), scaled(right, d), {}};
   std::fill_n(square.index, 9, -1);
   for (int k = 0; k < stencil.count; ++k) {
     const Tap tap = stencil.taps[k],
               offset = {tap.t - centre.t, tap.y - centre.y, tap.x - centre.x};
-    int& place =
-        square.index[4 + direction * (3 * dot(offset, square.down) + dot(offset, square.right))];
-    if (place >= 0) return {};
+    const int row = dot(offset, down), column = dot(offset, right);
+    int& place = square.index[4 + direction * (3 * (row / d) + column / d)];
+    if (row % d || column % d || place >= 0) return {};
     place = k;
   }
   if (stencil.count != 9 - (square.index[4] < 0)) return {};
@@ -80,7 +82,7 @@ std::optional<Square> Square::of(const Stencil& stencil, int direction, const Vi
 }
 
 Box Square::covering(Box box) const {
-  const Tap size = cell();
+  const Tap size = period();
   box.frames.end = box.frames.begin + round_up(box.frames.size(), size.t);
   box.rows.end = box.rows.begin + round_up(box.rows.size(), size.y);
   box.columns.end = box.columns.begin + round_up(box.columns.size(), size.x);
@@ -119,23 +121,30 @@ void Winograd<R>::run(const Tile<R>& source, const Box& box, const Epilogue<R>& 
                       const Tile<R>& partner) {
   const Index depth = source.box.channels.size();
   const Planes transformed = planes(source_, depth);
-  const Tap size = square_.cell();
   const Index cells = square_.covering(box).pixels() / 4;
-  const Index batch =
-      std::min<Index>(round_up(ceil_div(cells, ceil_div(cells, kMostCells)), 2), kMostCells);
-  Index left = cells;
-  for (Index t = box.frames.begin; t < box.frames.end; t += size.t) {
-    for (Index y = box.rows.begin; y < box.rows.end; y += size.y) {
-      for (Index x = box.columns.begin; x < box.columns.end; x += size.x) {
-        cells_[count_++] = {t, y, x};
-        if (--left > 0 && count_ < batch) continue;
-        transform_source(source, transformed);
-        if (epilogue.out) convolve(transformed, depth, box, epilogue);
-        if (sums_) accumulate(transformed, depth, box, partner);
-        count_ = 0;
-      }
+  const Index batch = round_up(ceil_div(cells, ceil_div(cells, kMostCells)), 2);
+  const auto flush = [&] {
+    transform_source(source, transformed);
+    if (epilogue.out) convolve(transformed, depth, box, epilogue);
+    if (sums_) accumulate(transformed, depth, box, partner);
+    count_ = 0;
+  };
+  // Cells start in the first half of each period.
+  const auto for_each_start = [](Range range, int period, auto&& body) {
+    for (Index first = range.begin; first < range.end; first += period) {
+      for (Index i = first; i < std::min(first + (period + 1) / 2, range.end); ++i) body(i);
     }
-  }
+  };
+  const Tap period = square_.period();
+  for_each_start(box.frames, period.t, [&](Index t) {
+    for_each_start(box.rows, period.y, [&](Index y) {
+      for_each_start(box.columns, period.x, [&](Index x) {
+        cells_[count_++] = {t, y, x};
+        if (count_ == batch) flush();
+      });
+    });
+  });
+  if (count_ > 0) flush();
 }
 
 template <class R>

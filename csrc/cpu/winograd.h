@@ -8,16 +8,20 @@
 
 namespace pdconv::cpu {
 
-// A stencil that is a 3x3 of adjacent pixels along two axes.
+// A stencil that is a 3x3, dilated or not, along two axes. Dilated cells interleave.
 struct Square {
-  Tap centre, down, right;  // the last two are unit steps
+  Tap centre, down, right;  // the last two step from tap to tap
   int index[9];             // in the stencil, row by row; -1 for a missing centre
 
   // With `direction` -1, against the taps. Empty unless it would be faster over `domain`.
   static std::optional<Square> of(const Stencil& stencil, int direction, const View& domain,
                                   const View& weight);
 
-  Tap cell() const { return {1 + down.t + right.t, 1 + down.y + right.y, 1 + down.x + right.x}; }
+  // The sides of the smallest box that whole cells fill.
+  Tap period() const {
+    const auto side = [](int step) { return std::max(2 * step, 1); };
+    return {side(down.t + right.t), side(down.y + right.y), side(down.x + right.x)};
+  }
 
   // Grows `box` to whole cells.
   Box covering(Box box) const;
