@@ -33,7 +33,7 @@ def errors(found: Sequence[Tensor], truth: Sequence[Tensor], jointly: bool) -> T
 def limits(branch_errors: Tensor, exact: bool) -> Tensor:
     output, gradient = EXACT if exact else ROUNDED
     allowed = torch.tensor([output] + [gradient] * (len(branch_errors) - 1))
-    return allowed if exact else allowed.maximum(MARGIN * branch_errors).clamp(max=CEILING)
+    return allowed if exact else allowed.fmax(MARGIN * branch_errors).clamp(max=CEILING)
 
 
 def check(name: str, found: Tensor, allowed: Tensor) -> None:

@@ -1,6 +1,5 @@
 """What the machine is, and what it can do at best."""
 
-import ctypes
 import os
 import platform
 import re
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from pdconv.models.cli.allocator import keep_freed_memory
 
 from pdconv.kernels import REGISTRY
 
@@ -19,25 +19,11 @@ from .timing import CLOCKS, Effort, interleave
 
 PACKAGES = ("pdconv", "torch", "torchvision", "triton", "openvino", "onnxruntime")
 THREAD_SETTINGS = ("OMP_WAIT_POLICY", "OMP_PROC_BIND", "GOMP_SPINCOUNT")
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 class Rates(NamedTuple):
     copy: float  # bytes read plus bytes written, a second
     gemm: float  # FLOP a second
-
-
-@cache
-def keep_freed_memory() -> bool:
-    """As MALLOC_MMAP_MAX_=0 with an endless MALLOC_TRIM_THRESHOLD_. Returns whether it took.
-
-    glibc hands large blocks back to the system, and the page faults that follow would slow most
-    the side that allocates most.
-    """
-    if platform.libc_ver()[0] != "glibc":
-        return False
-    mallopt = ctypes.CDLL(None).mallopt
-    return bool(mallopt(M_MMAP_MAX, 0) and mallopt(M_TRIM_THRESHOLD, -1))
 
 
 def kernels_name(device: torch.device) -> str:

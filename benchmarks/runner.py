@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from pdconv.models.cli.allocator import keep_freed_memory
 from torch import Tensor
 
 from . import checking, machine, probes
@@ -32,7 +33,7 @@ class Settings:
 def measure(case: Case, settings: Settings) -> list[Result]:
     """One result for each of the device's clocks. Raises `WrongResult` if any side disagrees."""
     device = settings.device
-    machine.keep_freed_memory()
+    keep_freed_memory()
     torch.backends.cudnn.benchmark = True
     if settings.compiling != "none":
         torch.compiler.reset()

@@ -37,7 +37,8 @@ def shrunk(case):
 
 @pytest.fixture(autouse=True)
 def leaves_the_process_alone(monkeypatch):
-    monkeypatch.setattr("benchmarks.machine.keep_freed_memory", lambda: False)
+    for module in ("machine", "runner"):
+        monkeypatch.setattr(f"benchmarks.{module}.keep_freed_memory", lambda: False)
     monkeypatch.setattr("benchmarks.machine.rates", lambda *_: Rates(copy=1e9, gemm=1e12))
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
 

@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line `argv`, and returns the exit status."""
     arguments = vars(make_parser().parse_args(argv))
     if argv is None:  # The process is ours.
-        keep_freed_memory()
+        keep_freed_memory(one_arena=True)
     run, traceback = arguments.pop("run"), arguments.pop("traceback", False)
     try:
         with warnings.catch_warnings():

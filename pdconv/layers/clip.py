@@ -45,7 +45,7 @@ class STDC3d(DifferenceConv):
         return clip_plan(self.branches, self.theta, self.plane, self.time_padding)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Hides the weights' rank, which `to(memory_format=torch.channels_last_3d)` would refuse."""
+        """Hides the weights' rank, which a move to `torch.channels_last_3d` would refuse."""
 
         def apply(tensor: Tensor) -> Tensor:
             flat = tensor.flatten(2) if tensor.dim() == 4 else tensor
