@@ -168,7 +168,9 @@ def test_tf32_follows_the_switch_for_convolutions(provider, monkeypatch, tf32):
     x = activation((1, 8, 4, 4), provider, layout="interleaved")
     weight, out = parameter(x, 8, 8, 9), poisoned(x)
     kernels_for(x).dense_forward(PLAIN, x, weight, None, None, False, False, out, None)
-    expected = Dense().reference(*exact(x, weight), None, None, PLAIN.text, False, False, False)
+    expected = Dense().reference(
+        *exact(x, weight), None, None, PLAIN.text, False, False, False, False
+    )
     error = (out.cpu() - expected).norm() / expected.norm()
     assert 1e-5 < error < 2e-3 if tf32 else error < 1e-6
 
