@@ -68,7 +68,10 @@ class Hidden {
 
 template <class R>
 Tiling block_tiling(int threads, const Stencil& stencil, const View& x, Index outputs) {
-  const Index channels = x.size[kChannel], bytes = 2 * pitch_for<R>(channels) * sizeof(R);
+  // Wide tiles are allowed to outgrow the cache: with few pixels, they would be mostly halo.
+  constexpr Index kMostPixelBytes = 512;
+  const Index channels = x.size[kChannel];
+  const Index bytes = std::min<Index>(2 * pitch_for<R>(channels) * sizeof(R), kMostPixelBytes);
   const double cycles = elements(x) * (outputs + stencil.count + 8) / (2 * kLanes<R>);
   return {x, {channels, bytes, Reach(stencil).halo()}, threads, cycles};
 }
