@@ -164,9 +164,7 @@ def apply_stencil(
     inputs = x.shape[1] // groups
     if inputs == 1 and weight.shape[0] == groups:
         return _finish(depthwise(x, weight, bias, stencil), residual, fused)
-    return dense(
-        x, weight.view(-1, inputs, weight.shape[1]), bias, stencil, groups, residual, fused
-    )
+    return dense(x, weight.view(-1, inputs, weight.shape[1]), bias, stencil, residual, fused)
 
 
 def _finish(y: Tensor, residual: Maybe, fused: Neighbours) -> Tensor:
@@ -204,7 +202,7 @@ def _normalised_dense(x: Tensor, branches: Branches) -> Tensor:
     kernels = branches.kernels().view(count, outputs, inputs, -1)
     side_by_side = is_channels_last(x) and branches.groups == 1
     kernels = kernels if side_by_side else kernels.transpose(0, 1)
-    z = dense(x, kernels.flatten(0, 1), None, branches.plan.stencil, branches.groups)
+    z = dense(x, kernels.flatten(0, 1), None, branches.plan.stencil)
     batch, z = batch_norms.channel_moments(z)
     batch = batch.view(2, count, -1) if side_by_side else batch.view(2, -1, count).transpose(1, 2)
     statistics = batch_norms.track(branches.norms, batch, z.numel() // z.shape[1])
@@ -214,7 +212,10 @@ def _normalised_dense(x: Tensor, branches: Branches) -> Tensor:
         return depthwise(spread, scale.T, bias, _mixing_stencil(count, True))
     spread = z.flatten(2, -2).unflatten(1, (outputs, count))
     y = depthwise(spread, scale.T, bias, _mixing_stencil(count, False))
-    return y.view(z.shape[0], outputs, *z.shape[2:]).contiguous(memory_format=layout_of(x))
+    if not is_channels_last(x):
+        return y.view(z.shape[0], outputs, *z.shape[2:]).contiguous()
+    # A plain view would give a batch of one a stride that makes PyTorch's batch norm misread it.
+    return y.movedim(1, -1).reshape(z.shape[0], *z.shape[2:], outputs).contiguous().movedim(-1, 1)
 
 
 @at_compile_time

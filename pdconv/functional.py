@@ -181,5 +181,5 @@ def dense_stencil(
     if residual is not None:
         residual = autocast(residual if input.dim() == rank else residual.unsqueeze(0))
     bias = None if bias is None else widened(bias)
-    y = dense(x, widened(weight), bias, taps, 1, residual, Neighbours(relu_input, relu, pool))
+    y = dense(x, widened(weight), bias, taps, residual, Neighbours(relu_input, relu, pool))
     return y if input.dim() == rank else y.squeeze(0)

@@ -5,6 +5,7 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 import pdconv
+from pdconv.kernels import REGISTRY
 
 from .oracle import randomised
 
@@ -29,15 +30,22 @@ def laid_out(x, layout):
     return x[:1].expand(x.shape) if layout == "expanded" else x
 
 
+def has_general_dense(device):
+    return REGISTRY[torch.device(device).type].general_dense
+
+
 def pairs(values):
     return values | st.tuples(values, values)
 
 
 @st.composite
-def widths(draw, depthwise, most):
+def widths(draw, depthwise, most, general):
     channels = st.integers(1, most)
     inputs = draw(channels)
-    return (inputs, inputs, inputs) if depthwise else (inputs, draw(channels), 1)
+    if depthwise:
+        return inputs, inputs, inputs
+    groups = draw(st.sampled_from([1, 1, 2, 5])) if general else 1
+    return *(-(-count // groups) * groups for count in (inputs, draw(channels))), groups
 
 
 @st.composite
@@ -49,9 +57,10 @@ def inputs_for(draw, layer, *size):
 @st.composite
 def image_cases(draw, device, depthwise, most=40, norm=False, stride=None):
     """A layer, and an input that it accepts."""
-    inputs, outputs, groups = draw(widths(depthwise, most))
+    general = has_general_dense(device)
+    inputs, outputs, groups = draw(widths(depthwise, most, general))
     steps = st.sampled_from([1, 1, 2, 3])
-    stride = stride or (draw(pairs(steps)) if depthwise else 1)
+    stride = stride or (draw(pairs(steps)) if depthwise or general else 1)
     named = ["same", "valid"] if stride == 1 else ["valid"]
     kind = draw(st.sampled_from(["CPDC2d", "APDC2d", "RPDC2d", "DiffConv2d", "DiffConv2d"]))
     kind = "DiffConv2d" if norm else kind
@@ -85,7 +94,7 @@ def image_cases(draw, device, depthwise, most=40, norm=False, stride=None):
 
 @st.composite
 def clip_cases(draw, device, depthwise, most=40, norm=False):
-    inputs, outputs, groups = draw(widths(depthwise, most))
+    inputs, outputs, groups = draw(widths(depthwise, most, has_general_dense(device)))
     kind = draw(st.sampled_from(["STDC3d"] if norm else ["CSTDC3d", "ASTDC3d", "STDC3d", "STDC3d"]))
     options = {"branches": draw(branch_lists), "norm": norm} if kind == "STDC3d" else {}
     layer = getattr(pdconv, kind)(

@@ -360,7 +360,6 @@ def test_bad_input_is_named(call, cause):
 @pytest.mark.parametrize(
     ("layer", "reason"),
     [
-        (pdconv.CPDC2d(4, 4, groups=2), "groups=2"),
         (pdconv.CPDC2d(4, 4, 13, groups=4), "169 taps"),
         (pdconv.CPDC2d(4, 4, padding=40, dilation=40, groups=4), "spans 81"),
     ],

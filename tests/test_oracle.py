@@ -8,7 +8,15 @@ from hypothesis import strategies as st
 import pdconv
 
 from .oracle import assert_matches, randomised
-from .strategies import NAMES, TOLERANCE, block_cases, clip_cases, image_cases, laid_out
+from .strategies import (
+    NAMES,
+    TOLERANCE,
+    block_cases,
+    clip_cases,
+    has_general_dense,
+    image_cases,
+    laid_out,
+)
 
 kinds = pytest.mark.parametrize("depthwise", [True, False], ids=["depthwise", "dense"])
 norms = pytest.mark.parametrize("norm", [False, True], ids=["plain", "norm"])
@@ -72,8 +80,9 @@ def test_reference_backend(check, depthwise, norm):
 def test_groups_between_dense_and_depthwise(layout, norm, channels):
     inputs, outputs, groups = channels
     layer = pdconv.DiffConv2d(inputs, outputs, stride=2, groups=groups, branches=NAMES, norm=norm)
-    x = laid_out(torch.randn(2, inputs, 9, 8).double(), layout)
-    assert_matches(randomised(layer).double(), x, 1e-9)
+    x = laid_out(torch.randn(1, inputs, 9, 8).double(), layout)
+    y = assert_matches(randomised(layer).double(), x, 1e-9)
+    assert y.stride() == laid_out(torch.empty(y.shape), layout).stride()
 
 
 LARGE = {
@@ -101,6 +110,8 @@ LARGE = {
     "winograd_padded": (lambda: pdconv.DiffConv2d(70, 83, padding=(0, 3)), (1, 70, 29, 22)),
     "winograd_dilated": (lambda: pdconv.CPDC2d(17, 24, padding=3, dilation=3), (1, 17, 47, 63)),
     "winograd_wt": (lambda: pdconv.STDC3d(33, 40, "wt"), (1, 33, 5, 9, 27)),
+    "winograd_grouped": (lambda: pdconv.CPDC2d(51, 210, padding=1, groups=3), (1, 51, 23, 29)),
+    "dense_strided": (lambda: pdconv.RPDC2d(22, 70, 3, (2, 3), 1, groups=2), (1, 22, 87, 95)),
     "long_wt": (lambda: pdconv.STDC3d(5, 5, "wt", NAMES, groups=5, norm=True), (1, 5, 61, 3, 150)),
     "long_ht": (lambda: pdconv.STDC3d(18, 7, "ht", norm=True), (1, 18, 21, 19, 23)),
     "block": (lambda: pdconv.DiffBlock2d(60, 60, NAMES, norm=True), (1, 60, 45, 71)),
@@ -114,7 +125,9 @@ LARGE = {
 def test_inputs_of_many_tiles(provider, layout, name):
     make, shape = LARGE[name]
     x = laid_out(torch.randn(shape, dtype=torch.float64, device=provider), layout)
-    assert_matches(randomised(make()).to(x), x, 1e-9)
+    on_vendor = name.endswith(("_grouped", "_strided")) and not has_general_dense(provider)
+    with pdconv.backend("auto" if on_vendor else "native"):
+        assert_matches(randomised(make()).to(x), x, 1e-9)
 
 
 SMOOTH = {

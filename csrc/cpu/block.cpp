@@ -138,8 +138,7 @@ void block_backward(int threads, const Stencil& stencil, const View& grad, const
           const Tile<R> h = hidden.compute(band);
           project(g, mixer, {result, nullptr, false, {}, h}, band);
           if (sums) {
-            correlate(g, g.at(band), h, h.data, band.rows.size(), band.columns.size(), sums->data(),
-                      sums->pitch());
+            correlate(g, g.at(band), h, h.data, band.rows.size(), band.columns.size(), *sums);
           }
           if (grad_bias)
             add_channel_sums(Lanes::kChannels, g, band.with_channels(outputs), totals.row(part, 0));

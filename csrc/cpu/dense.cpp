@@ -9,17 +9,20 @@
 namespace pdconv::cpu {
 namespace {
 
+// `pixels` are how many of x's, and of the convolution's outputs, go with one of the domain's.
 template <class R>
-Tiling dense_tiling(int threads, const Stencil& stencil, const View& domain, const View& weight,
-                    Index scale, const std::optional<Square>& square) {
-  const Index outputs = weight.size[0], inputs = weight.size[1], channels = domain.size[kChannel];
-  const Index bytes = scale * (pitch_for<R>(inputs) + pitch_for<R>(outputs)) * sizeof(R);
-  const Tap halo = Reach(stencil).halo();
-  const double per_pixel = inputs * stencil.count * ceil_div(outputs, kLanes<R>) / 2.0 + 8;
+Tiling dense_tiling(int threads, const Stencil& stencil, const View& domain, const View& x,
+                    const View& weight, std::pair<double, double> pixels,
+                    const std::optional<Square>& square) {
+  const Index outputs = weight.size[0], inputs = x.size[kChannel], channels = domain.size[kChannel];
+  const Index groups = inputs / weight.size[1];
+  const double values = pixels.first * pitch_for<R>(inputs) + pixels.second * pitch_for<R>(outputs);
+  const double products = inputs * stencil.count * ceil_div(outputs / groups, kLanes<R>);
   return {domain,
-          {channels, bytes, halo, square ? square->period() : Tap{1, 1, 1}},
+          {channels, static_cast<Index>(values * sizeof(R)), Reach(stencil).halo(),
+           square ? square->period() : Tap{1, 1, 1}},
           threads,
-          scale * elements(domain) / channels * per_pixel};
+          elements(domain) / channels * (pixels.second * products / 2 + 8)};
 }
 
 // How many taps at a time lie side by side, so that a tile with no gaps makes them one term.
@@ -50,33 +53,49 @@ class Convolver {
   // `copies` are the frames whose results are added into the box's one frame.
   void run(const Tile<R>& in, const Epilogue<R>& epilogue, const Box& box, Range copies) {
     if (is_point(stencil_)) return project(in, weights_, epilogue, box);
-    const Index channels = in.box.channels.size(), t = box.frames.begin, x = box.columns.begin;
-    const bool gapless =
-        in.pixel == channels && weights_.matrix_size() == channels * weights_.pitch();
-    const int run = gapless ? adjacent_ : 1;
-    const bool any_frame = stencil_.replicate_time && direction_ > 0;
+    // The adjoint of a stride reaches every so many columns with the same taps.
+    const Index period = direction_ > 0 ? 1 : stencil_.stride_x;
+    const Index t = box.frames.begin, end = box.columns.end, channels = in.box.channels.size();
     for (Index y = box.rows.begin; y < box.rows.end; ++y) {
-      terms_.clear();
-      for (Index copy = copies.begin; copy < copies.end; ++copy) {
-        for (int k = 0; k < stencil_.count; k += run) {
-          const Tap tap = stencil_.taps[k];
-          const Index frame = copy + direction_ * tap.t, row = y + direction_ * tap.y;
-          if (!Range{0, source_.size[kRow]}.contains(row)) continue;
-          if (!any_frame && !Range{0, source_.size[kTime]}.contains(frame)) continue;
-          terms_.push_back(
-              {in.at(frame, row, x + direction_ * tap.x) - in.data, k * weights_.matrix_size()});
-        }
+      for (Index x = box.columns.begin; x < std::min(box.columns.begin + period, end); ++x) {
+        Product<R> p = epilogue.product(t, y, x, ceil_div(end - x, period), period);
+        use_weights(p, weights_, channels, p.columns);
+        const bool gapless = in.pixel == p.depth && weights_.matrix_size() == p.depth * p.b_depth;
+        const int run = gapless ? adjacent_ : 1;
+        find_terms(in, copies, y, x, run);
+        p.depth *= run;
+        p.a = in.data, p.a_row = in.pixel * (direction_ > 0 ? stencil_.stride_x : 1);
+        p.terms = terms_.data(), p.term_count = static_cast<Index>(terms_.size());
+        multiply(p);
       }
-      Product<R> p = epilogue.product(t, y, x, box.columns.size());
-      p.depth = run * channels;
-      p.a = in.data, p.a_row = in.pixel;
-      p.b = weights_.data(), p.b_depth = weights_.pitch();
-      p.terms = terms_.data(), p.term_count = static_cast<Index>(terms_.size());
-      multiply(p);
     }
   }
 
  private:
+  // For each `run` of taps that brings the result at (y, x) anything.
+  void find_terms(const Tile<R>& in, Range copies, Index y, Index x, int run) {
+    const Index sy = stencil_.stride_y, sx = stencil_.stride_x;
+    const bool any_frame = stencil_.replicate_time && direction_ > 0;
+    terms_.clear();
+    for (Index copy = copies.begin; copy < copies.end; ++copy) {
+      for (int k = 0; k < stencil_.count; k += run) {
+        const Tap tap = stencil_.taps[k];
+        const Index frame = copy + direction_ * tap.t;
+        Index row = y * sy + tap.y, column = x * sx + tap.x;
+        if (direction_ < 0) {
+          row = y - tap.y, column = x - tap.x;
+          if (is_strided(stencil_)) {
+            if (row % sy || column % sx) continue;
+            row /= sy, column /= sx;
+          }
+        }
+        if (!Range{0, source_.size[kRow]}.contains(row)) continue;
+        if (!any_frame && !Range{0, source_.size[kTime]}.contains(frame)) continue;
+        terms_.push_back({in.at(frame, row, column) - in.data, k * weights_.matrix_size()});
+      }
+    }
+  }
+
   const Stencil& stencil_;
   const int direction_;
   const View& source_;
@@ -91,10 +110,14 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
              const View& winners) {
   const Matrices<R> weights(weight, 1, 0, threads), biases(bias, 1, 0);
   const Index inputs = x.size[kChannel], outputs = out.size[kChannel];
-  const auto square = winners ? std::nullopt : Square::of(stencil, 1, out, weight);
-  const Matrices<R> transformed(square ? 16 : 0, inputs, outputs);
+  const auto square =
+      winners ? std::nullopt : Square::of(stencil, 1, out, weight, inputs / weight.size[1]);
+  const Matrices<R> transformed(square ? 16 : 0, weights.rows(), outputs);
   if (square) transform_weights(*square, weights, transformed, threads);
-  const Tiling tiling = dense_tiling<R>(threads, stencil, out, weight, winners ? 4 : 1, square);
+  const Index sy = stencil.stride_y, sx = stencil.stride_x;
+  const double pooled_pixels = winners ? 4 : 1;
+  const Tiling tiling = dense_tiling<R>(threads, stencil, out, x, weight,
+                                        {pooled_pixels * sy * sx, pooled_pixels}, square);
   const Reach reach(stencil);
   const Index pixel = inputs < kLanes<R> ? inputs : pitch_for<R>(inputs);
   parallel_claims(tiling.parts(), tiling.size(), [&](auto&& take) {
@@ -107,7 +130,8 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
     const auto reads = [&](const Box& box) {
       return reach.around(winners  ? unpooled(box)
                           : square ? square->covering(box)
-                                   : box)
+                                   : box,
+                          sy, sx)
           .with_channels(inputs);
     };
     for (Index item; take(item);) {
@@ -186,20 +210,21 @@ template <class R>
 void add_weight_gradient(const Stencil& stencil, const View& outputs, const Tile<R>& x,
                          const Tile<R>& grad, const Box& band, Range copies,
                          const Matrices<R>& sums) {
+  const Index sy = stencil.stride_y, sx = stencil.stride_x;
   for (Index copy = copies.begin; copy < copies.end; ++copy) {
     for (int k = 0; k < stencil.count; ++k) {
       const Tap tap = stencil.taps[k];
-      const Box reached = Box{band.n,
-                              {},
-                              {copy - tap.t, copy - tap.t + 1},
-                              {band.rows.begin - tap.y, band.rows.end - tap.y},
-                              {band.columns.begin - tap.x, band.columns.end - tap.x}}
-                              .within(outputs);
+      const Box shifted = {band.n,
+                           {},
+                           {copy - tap.t, copy - tap.t + 1},
+                           {band.rows.begin - tap.y, band.rows.end - tap.y},
+                           {band.columns.begin - tap.x, band.columns.end - tap.x}};
+      const Box reached = divided(shifted, sy, sx).within(outputs);
       if (reached.empty()) continue;
-      const R* inputs =
-          x.at(band.frames.begin, reached.rows.begin + tap.y, reached.columns.begin + tap.x);
-      correlate(x, inputs, grad, grad.at(reached), reached.rows.size(), reached.columns.size(),
-                sums.data() + k * sums.matrix_size(), sums.pitch());
+      const R* inputs = x.at(band.frames.begin, reached.rows.begin * sy + tap.y,
+                             reached.columns.begin * sx + tap.x);
+      correlate(x.stepping(sy, sx), inputs, grad, grad.at(reached), reached.rows.size(),
+                reached.columns.size(), sums, k);
     }
   }
 }
@@ -212,11 +237,13 @@ void backward(int threads, const Stencil& stencil, const View& grad, const View&
   const Index inputs = x.size[kChannel], outputs = grad.size[kChannel];
   const Matrices<R> weights(grad_x ? weight : View{}, 0, 1, threads);
   const View unpooled_outputs = output_shape(stencil, x);
-  const auto square = Square::of(stencil, -1, x, weight);
-  const Matrices<R> transformed(square && grad_x ? 16 : 0, outputs, inputs);
+  const auto square = Square::of(stencil, -1, x, weight, inputs / weight.size[1]);
+  const Matrices<R> transformed(square && grad_x ? 16 : 0, outputs, weight.size[1]);
   if (square && grad_x) transform_weights(*square, weights, transformed, threads);
-  const Tiling tiling = dense_tiling<R>(threads, stencil, x, weight, 1, square);
-  const PartialMatrices<R> partials(grad_weight ? tiling.parts() : 0, stencil.count, inputs,
+  const Index sy = stencil.stride_y, sx = stencil.stride_x;
+  const Tiling tiling =
+      dense_tiling<R>(threads, stencil, x, x, weight, {1, 1.0 / (sy * sx)}, square);
+  const PartialMatrices<R> partials(grad_weight ? tiling.parts() : 0, stencil.count, weight.size[1],
                                     outputs);
   Totals totals(tiling.parts(), 1, outputs);
   const Reach reach(stencil);
@@ -231,17 +258,19 @@ void backward(int threads, const Stencil& stencil, const View& grad, const View&
     const auto replicas = [&](Range frames) {
       return with_replicas(frames, x.size[kTime], stencil, reach);
     };
+    const auto gathered = [&](const Box& box) {
+      return divided(reach.reversed().around(box.with_channels(outputs)), sy, sx);
+    };
     Prefetcher prefetcher(inputs > outputs ? x : grad);
     for (Index item = begin; item < end; ++item) {
       const Box box = tiling[item], next = tiling[item + 1];
-      const Box around = reach.reversed().around(next.with_channels(outputs)),
-                reads = winners ? pooled(around) : around;
+      const Box around = gathered(next), reads = winners ? pooled(around) : around;
       prefetcher.plan(
           {{grad, reads}, {winners ? winners : relu_out, reads}, {x, next}, {grad_x, next}});
-      Box padded = (square ? square->covering(box) : box).with_channels(outputs);
+      Box padded = square ? square->covering(box) : box;
       const Range frames = replicas(box.frames);
       padded.frames = {frames.begin, std::max(frames.end, padded.frames.end)};
-      const Tile<R> g = loader.load(reach.reversed().around(padded));
+      const Tile<R> g = loader.load(gathered(padded));
       Tile<R> in;
       if (relu_input) {
         in = rectified.tile<R>(box);
@@ -259,15 +288,16 @@ void backward(int threads, const Stencil& stencil, const View& grad, const View&
         winograd->run(g, box, epilogue, in);
         epilogue.addend = epilogue.out;
       }
-      for_each_band(box, band_pixels<R>(inputs + outputs), [&](const Box& band) {
+      for_each_band(box, band_pixels<R>(inputs + outputs) * sy * sx, [&](const Box& band) {
         const Range copies = replicas(band.frames);
         if (!winograd) return gather(band, copies);
         gather(band, {copies.begin, band.frames.begin}),
             gather(band, {band.frames.end, copies.end});
       });
       output.close();
-      if (grad_bias)
-        add_channel_sums(Lanes::kChannels, g, box.with_channels(outputs), totals.row(part, 0));
+      const Box own = divided(box.with_channels(outputs), sy, sx);
+      if (grad_bias && !own.empty())
+        add_channel_sums(Lanes::kChannels, g, own, totals.row(part, 0));
     }
     if (winograd) winograd->finish();
   });

@@ -126,6 +126,10 @@ void multiply_panel(const Product<R>& p, Index column, int vectors) {
 
 template <class R>
 void multiply(const Product<R>& p) {
+  if (p.groups > 1) {
+    for (Index g = 0; g < p.groups; ++g) multiply(p.group(g));
+    return;
+  }
   const Index vectors = ceil_div(p.columns, kLanes<R>), panels = ceil_div(vectors, kMaxVectors);
   for (Index panel = 0; panel < panels; ++panel) {
     const Index first = vectors * panel / panels, end = vectors * (panel + 1) / panels;

@@ -29,6 +29,16 @@ struct Product {
   Index gate_row = 0;
   const Term* terms = &kOneTerm;
   Index term_count = 1;
+  // Repeats it all, this far on in A, in B, and in C with its bias, addend and gate.
+  Index groups = 1, a_group = 0, b_group = 0, c_group = 0;
+
+  Product group(Index g) const {
+    Product p = *this;
+    const auto moved = [&](auto* beside_c) { return beside_c ? beside_c + g * c_group : nullptr; };
+    p.groups = 1, p.a += g * a_group, p.b += g * b_group;
+    p.c = moved(c), p.bias = moved(bias), p.addend = moved(addend), p.gate = moved(gate);
+    return p;
+  }
 
   static constexpr Term kOneTerm = {};
 };

@@ -29,6 +29,10 @@ struct Tile {
     return at(part.frames.begin, part.rows.begin, part.columns.begin);
   }
   Tile part(const Box& inner) const { return {at(inner), frame, row, pixel, inner}; }
+  // For products, which take a start of their own: the same memory in longer steps.
+  Tile stepping(Index rows, Index columns) const {
+    return {data, frame, row * rows, pixel * columns, box};
+  }
   Index offset(const Tap& tap) const { return tap.t * frame + tap.y * row + tap.x * pixel; }
 
   // Whether rows of this many pixels follow each other with no gap.
@@ -173,6 +177,7 @@ class Matrices {
   R* data() const { return data_; }
   R* row(Index r) const { return data_ ? data_ + r * pitch_ : nullptr; }
   Index rows() const { return rows_; }
+  Index columns() const { return columns_; }
   Index pitch() const { return pitch_; }
   // A spare line keeps the matrices from sharing the cache's sets.
   Index matrix_size() const {

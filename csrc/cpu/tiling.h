@@ -93,10 +93,14 @@ inline double elements(const View& view) {
   return count;
 }
 
+inline bool is_strided(const Stencil& stencil) {
+  return stencil.stride_y > 1 || stencil.stride_x > 1;
+}
+
 inline bool is_point(const Stencil& stencil) {
   const Tap tap = stencil.taps[0], shrink = stencil.shrink;
   const bool moved = tap.t | tap.y | tap.x | shrink.t | shrink.y | shrink.x;
-  return stencil.count == 1 && stencil.stride_y == 1 && stencil.stride_x == 1 && !moved;
+  return stencil.count == 1 && !is_strided(stencil) && !moved;
 }
 
 // The sizes of the stencil's output for x, with x's channels and no data.

@@ -52,7 +52,8 @@ int dot(const Tap& a, const Tap& b) { return a.t * b.t + a.y * b.y + a.x * b.x; 
 }  // namespace
 
 std::optional<Square> Square::of(const Stencil& stencil, int direction, const View& domain,
-                                 const View& weight) {
+                                 const View& weight, Index groups) {
+  if (is_strided(stencil)) return {};
   const Reach reach(stencil);
   const Tap halo = reach.halo(), low = reach.low;
   const Tap centre = {low.t + halo.t / 2, low.y + halo.y / 2, low.x + halo.x / 2};
@@ -75,7 +76,7 @@ std::optional<Square> Square::of(const Stencil& stencil, int direction, const Vi
   // The transforms cost too much beside thin products, few pixels, or cells that overhang a lot.
   const Box whole = {
       0, {}, {0, domain.size[kTime]}, {0, domain.size[kRow]}, {0, domain.size[kColumn]}};
-  const bool wide = std::min(weight.size[0], weight.size[1]) >= 16;
+  const bool wide = std::min(weight.size[0] / groups, weight.size[1]) >= 16;
   const bool fills = 3 * square.covering(whole).pixels() <= 4 * whole.pixels();
   if (!wide || !fills || domain.size[kBatch] * whole.pixels() < 256) return {};
   return square;
@@ -110,10 +111,11 @@ void transform_weights(const Square& square, const Matrices<R>& weights,
 
 template <class R>
 Winograd<R>::Winograd(const Square& square, const Matrices<R>& weights, const Matrices<R>* sums)
-    : square_(square), weights_(weights), sums_(sums) {
-  if (!sums) return;
-  gradient_sums_ = gradient_.reserve<R>(16 * sums->matrix_size());
-  std::fill_n(gradient_sums_, 16 * sums->matrix_size(), R{0});
+    : square_(square),
+      weights_(weights),
+      sums_(sums),
+      gradient_(16, sums ? sums->rows() : 0, sums ? sums->columns() : 0) {
+  if (sums) std::fill_n(gradient_.data(), gradient_.size(), R{0});
 }
 
 template <class R>
@@ -193,20 +195,23 @@ template <class R>
 void Winograd<R>::convolve(const Planes& transformed, Index depth, const Box& box,
                            const Epilogue<R>& epilogue) {
   constexpr Index L = kLanes<R>, kMostColumns = 256 / sizeof(R);
-  const Index channels = epilogue.out.box.channels.size();
+  Product<R> p;
+  use_weights(p, weights_, depth, epilogue.out.box.channels.size());
+  const Index channels = p.columns, groups = std::exchange(p.groups, 1);
   const Index panel = round_up(ceil_div(channels, ceil_div(channels, kMostColumns)), L);
+  const Index panels = ceil_div(channels, panel);
   const Planes products = planes(other_, panel);
-  for (Index first = 0; first < channels; first += panel) {
-    const Index end = std::min(first + panel, channels);
-    Product<R> p;
-    p.rows = count_, p.columns = end - first, p.depth = depth;
-    p.a_row = transformed.pitch, p.b_depth = weights_.pitch(), p.c_row = products.pitch;
+  p.rows = count_, p.a_row = transformed.pitch, p.c_row = products.pitch;
+  for (Index item = 0; item < groups * panels; ++item) {
+    const Index group = item / panels, column = item % panels * panel;
+    p.columns = std::min(panel, channels - column);
     for (int k = 0; k < 16; ++k) {
-      p.a = transformed.data + k * transformed.plane;
-      p.b = weights_.data() + k * weights_.matrix_size() + first;
+      p.a = transformed.data + k * transformed.plane + group * p.a_group;
+      p.b = weights_.data() + k * weights_.matrix_size() + group * p.b_group + column;
       p.c = products.data + k * products.plane;
       multiply(p);
     }
+    const Index first = group * channels + column, end = first + p.columns;
     for (int i = 0; i < count_; ++i) {
       R *out[4], *addend[4], *gate[4];
       corners(cells_[i], epilogue.out, box, out);
@@ -249,13 +254,13 @@ void Winograd<R>::accumulate(const Planes& transformed, Index depth, const Box& 
     }
   }
   Product<R> p;
-  p.rows = channels, p.columns = depth, p.depth = count_;
+  p.depth = count_;
   p.a_row = 1, p.a_depth = spread.pitch, p.b_depth = transformed.pitch;
-  p.c_row = p.addend_row = sums_->pitch();
+
   for (int k = 0; k < 16; ++k) {
     p.a = spread.data + k * spread.plane;
     p.b = transformed.data + k * transformed.plane;
-    p.addend = p.c = gradient_sums_ + k * sums_->matrix_size();
+    use_sums(p, gradient_, k, channels, depth);
     multiply(p);
   }
 }
@@ -265,7 +270,7 @@ void Winograd<R>::finish() const {
   const Index size = sums_ ? sums_->matrix_size() : 0;
   for (Index i = 0; i < size; i += kLanes<R>) {
     Vec<R> values[16], taps[9];
-    load_planes(gradient_sums_ + i, size, values);
+    load_planes(gradient_.data() + i, size, values);
     along_both<4, 3>(values, taps, kWeightsAdjoint);
     for (int k = 0; k < 9; ++k) {
       if (square_.index[k] < 0) continue;

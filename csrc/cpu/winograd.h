@@ -15,7 +15,7 @@ struct Square {
 
   // With `direction` -1, against the taps. Empty unless it would be faster over `domain`.
   static std::optional<Square> of(const Stencil& stencil, int direction, const View& domain,
-                                  const View& weight);
+                                  const View& weight, Index groups);
 
   // The sides of the smallest box that whole cells fill.
   Tap period() const {
@@ -71,8 +71,8 @@ class Winograd {
   const Square& square_;
   const Matrices<R>& weights_;
   const Matrices<R>* const sums_;
-  Scratch source_, other_, gradient_;
-  R* gradient_sums_ = nullptr;
+  Scratch source_, other_;
+  const Matrices<R> gradient_;
   Cell cells_[kMostCells];
   int count_ = 0;
 };

@@ -9,6 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from ..stencil import Stencil
 from .interface import Kernels
 
 # Past this many weights they outgrow the cache, and oneDNN's blocking wins.
@@ -17,10 +18,12 @@ _MOST_WEIGHTS = {"dense": 160 << 10, "block": 256 << 10}
 _MOST_BF16_WEIGHTS = {"dense": 30 << 10, "block": 90 << 10}
 # A 3x3 has Winograd's saving, which makes up for both, though not for AMX.
 _MOST_WINOGRAD_WEIGHTS = 800 << 10
+# The block's vectors run along channels. So few leave them empty, and its steps run faster apart.
+_MOST_THIN_CHANNELS = 4
 
 
 class CpuKernels:
-    fuses_pool = True
+    general_dense = True
 
     def __init__(self, instruction_set: str) -> None:
         self.name = f"C++ ({instruction_set})"
@@ -34,12 +37,19 @@ class CpuKernels:
     def refusal(self, operator: str, x: Tensor) -> str | None:
         return None
 
-    def beats_vendor(self, operator: str, x: Tensor, out_channels: int, taps: int) -> bool:
+    def beats_vendor(self, operator: str, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
+        if operator == "block":
+            if max(weight.shape) <= _MOST_THIN_CHANNELS:
+                return False
+            taps = 1
+        else:
+            # Past CDCM's reach, a tile's halo costs as a full window would.
+            taps = len(stencil.taps) if stencil.span < 25 else stencil.span**2
         outrun = self._vendor_has_bf16 and x.dtype == torch.bfloat16 and x.dim() == 4
         limit = (_MOST_BF16_WEIGHTS if outrun else _MOST_WEIGHTS)[operator]
-        if taps in (8, 9) and not (outrun and self._vendor_has_amx):
+        if taps in (8, 9) and stencil.stride == (1, 1) and not (outrun and self._vendor_has_amx):
             limit = _MOST_WINOGRAD_WEIGHTS
-        return x.shape[1] * out_channels * taps <= limit
+        return weight.shape[0] * weight.shape[1] * taps <= limit
 
 
 def _threaded(kernel: Callable[..., None]) -> Callable[..., None]:

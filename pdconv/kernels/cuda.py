@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ..stencil import Stencil
 from ..tracing import at_compile_time
 from .cuda_deform import DeformOnCuda
 from .interface import Kernels
@@ -22,7 +23,7 @@ _MAX_WIDTH, _MAX_NARROW_WIDTH = 256, 64
 
 class CudaKernels(DeformOnCuda):
     name = "CUDA C++ and Triton"
-    fuses_pool = False
+    general_dense = False
 
     def __init__(self, module: ModuleType) -> None:
         for name, kernel in vars(module).items():
@@ -35,10 +36,10 @@ class CudaKernels(DeformOnCuda):
     def refusal(self, operator: str, x: Tensor) -> str | None:
         return _products_refusal(x.device.index) if operator in _PRODUCTS else None
 
-    def beats_vendor(self, operator: str, x: Tensor, out_channels: int, taps: int) -> bool:
+    def beats_vendor(self, operator: str, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
         if x.dtype == torch.float64 or (x.dtype == torch.float32 and not convolutions_use_tf32()):
             return False  # without tensor cores, ours are only right
-        narrow, wide = min(x.shape[1], out_channels), max(x.shape[1], out_channels)
+        narrow, wide = min(weight.shape[:2]), max(weight.shape[:2])
         return wide <= _MAX_WIDTH and (operator == "block" or narrow <= _MAX_NARROW_WIDTH)
 
     def _launch(self, kernel: Callable[..., None], *arguments: Any) -> None:

@@ -21,8 +21,8 @@ Maybe = Tensor | None
 
 class Kernels(Protocol):
     name: str
-    # Whether the dense kernels take `winners`. If not, the pool runs after them.
-    fuses_pool: bool
+    # Whether the dense kernels take strides, groups and `winners`.
+    general_dense: bool
 
     def refusal(self, operator: str, x: Tensor) -> str | None:
         """Why "depthwise", "moments", "dense", "block", "pool" or "deform" cannot take x.
@@ -30,8 +30,11 @@ class Kernels(Protocol):
         torch.compile traces this and `beats_vendor`: they read no size but the channels.
         """
 
-    def beats_vendor(self, operator: str, x: Tensor, out_channels: int, taps: int) -> bool:
-        """Whether "dense" or "block" is expected to outrun PyTorch's convolutions."""
+    def beats_vendor(self, operator: str, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
+        """Whether "dense" or "block" is expected to outrun PyTorch's convolutions.
+
+        A block's `weight` is its pointwise layer's.
+        """
 
     def depthwise_forward(
         self, stencil: Stencil, x: Tensor, weight: Tensor, bias: Maybe, out: Tensor
@@ -92,7 +95,7 @@ class Kernels(Protocol):
         out: Tensor,
         winners: Maybe,
     ) -> None:
-        """out = relu?(stencil(relu?(x)) + bias) + residual, with `weight` (O, C, K) and stride 1.
+        """out = relu?(stencil(relu?(x)) + bias) + residual, with `weight` (O, C / groups, K).
 
         With `winners` there is neither `relu` nor `residual`, and `out` is max-pooled.
         """

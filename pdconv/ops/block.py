@@ -30,12 +30,12 @@ def block(
     skip is shortcut @ x, or x. `weight` is (C, K), `affine` (2, C), and the two 1x1s (O, C).
     """
     tensors = (x, weight, hidden_bias, affine, pointwise, shortcut, bias)
-    if use_kernels("block", x, stencil_refusal(stencil), (pointwise.shape[0], 1)):
+    if use_kernels("block", x, stencil_refusal(stencil), (pointwise, stencil)):
         return _native(*tensors, stencil.text)
     _check(*tensors, stencil)
     hidden = depthwise(apply_affine(x, affine).to(x.dtype), weight, hidden_bias, stencil)
     skip = x if shortcut is None else dense(x, shortcut.unsqueeze(2), None, POINT)
-    return dense(hidden, pointwise.unsqueeze(2), bias, POINT, 1, skip, Neighbours(relu_input=True))
+    return dense(hidden, pointwise.unsqueeze(2), bias, POINT, skip, Neighbours(relu_input=True))
 
 
 def _check(*inputs: Any) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..stencil import Stencil
 from .checks import check_parameters, check_tensor, checked_output_size, contiguous
-from .dispatch import kernels_for, stencil_refusal, use_kernels
+from .dispatch import kernels_for, lookup, stencil_refusal, use_kernels
 from .operator import Maybe, Operator, empty, layout_of
 from .pool import allocate_pooled, max_pool, pooled_shape
 from .reference import convolve, round_keeping_sum
@@ -33,28 +33,21 @@ def dense(
     weight: Tensor,
     bias: Maybe,
     stencil: Stencil,
-    groups: int = 1,
     residual: Maybe = None,
     fused: Neighbours = NONE,
 ) -> Tensor:
-    """`weight` is (O, C / groups, K)."""
+    """`weight` is (O, C / groups, K), which tells the groups."""
     relu_input, relu, pool, channels_last = fused
-    refusal = stencil_refusal(stencil)
-    if groups != 1:
-        refusal = f"groups={groups} is neither dense nor depthwise"
-    elif stencil.stride != (1, 1):
-        refusal = f"the dense kernels take stride 1, not {stencil.stride}"
-    # Past CDCM's reach, a tile's halo costs as a full window would.
-    taps = len(stencil.taps) if stencil.span < 25 else stencil.span**2
-    if not use_kernels("dense", x, refusal, (weight.shape[0], taps)):
-        _check(x, weight, bias, residual, stencil, groups)
+    refusal = stencil_refusal(stencil) or _refusal(x, weight, stencil)
+    if not use_kernels("dense", x, refusal, (weight, stencil)):
+        _check(x, weight, bias, residual, stencil)
         x = x.contiguous(memory_format=layout_of(x, True)) if channels_last else x
         weight = round_keeping_sum(weight, x.dtype)
         bias = None if bias is None else bias.to(x.dtype)
-        return _reference(x, weight, bias, residual, stencil, relu_input, relu, pool, groups)
+        return _reference(x, weight, bias, residual, stencil, relu_input, relu, pool)
     # The backward reads the ReLU's mask off its output, which the residual would hide.
     adds_later = relu and residual is not None and torch.is_grad_enabled()
-    pools = pool and not relu and residual is None and kernels_for(x).fuses_pool
+    pools = pool and not relu and residual is None and kernels_for(x).general_dense
     flags = (relu_input, relu, pools, channels_last)
     y = _native(x, weight, bias, None if adds_later else residual, stencil.text, *flags)[0]
     if adds_later:
@@ -63,13 +56,29 @@ def dense(
     return max_pool(y) if pool and not pools else y
 
 
+def _refusal(x: Tensor, weight: Tensor, stencil: Stencil) -> str | None:
+    if stencil.stride == (1, 1) and weight.shape[1] == x.shape[1]:
+        return None
+    kernels = lookup(x)
+    if isinstance(kernels, str) or kernels.general_dense:
+        return None
+    return f"on {x.device.type}, the dense kernels take neither strides nor groups"
+
+
+def _groups(x: Tensor, weight: Tensor) -> int:
+    """1 if the weight fits no number of groups, which `_check` then reports."""
+    inputs = weight.shape[1]
+    fits = 0 < inputs < x.shape[1] and x.shape[1] % inputs == 0
+    return x.shape[1] // inputs if fits and weight.shape[0] % (x.shape[1] // inputs) == 0 else 1
+
+
 def _check(
-    x: Tensor, weight: Tensor, bias: Maybe, residual: Maybe, stencil: Stencil, groups: int = 1
+    x: Tensor, weight: Tensor, bias: Maybe, residual: Maybe, stencil: Stencil
 ) -> tuple[int, ...]:
     shape = (x.shape[0], weight.shape[0], *checked_output_size(x, stencil))
     check_parameters(
         x,
-        weight=(weight, (shape[1], x.shape[1] // groups, len(stencil.taps))),
+        weight=(weight, (shape[1], x.shape[1] // _groups(x, weight), len(stencil.taps))),
         bias=(bias, shape[1:2]),
     )
     check_tensor("residual", residual, shape, x, x.dtype)
@@ -85,9 +94,8 @@ def _reference(
     relu_input: bool,
     relu: bool,
     pool: bool,
-    groups: int = 1,
 ) -> Tensor:
-    y = convolve(x.relu() if relu_input else x, weight, bias, stencil, groups)
+    y = convolve(x.relu() if relu_input else x, weight, bias, stencil, _groups(x, weight))
     y = y.relu_() if relu else y
     y = y if residual is None else y + residual
     if pool:
@@ -107,8 +115,10 @@ class Dense(Operator):
         x, weight, bias, residual, text, _, relu, pool, channels_last = inputs
         stencil = Stencil.parse(text)
         shape = _check(x, weight, bias, residual, stencil)
-        if stencil.stride != (1, 1) or (pool and (relu or residual is not None)):
-            raise ValueError("dense takes no stride, and no ReLU or residual before a pool")
+        if pool and (relu or residual is not None):
+            raise ValueError("dense takes no ReLU or residual before a pool")
+        if refusal := _refusal(x, weight, stencil):
+            raise ValueError(refusal)
         layout = layout_of(x, channels_last)
         if pool:
             return allocate_pooled(x, shape, layout)

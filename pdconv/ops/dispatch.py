@@ -43,13 +43,14 @@ def backend(name: str) -> Iterator[None]:
         _choice.backend = previous
 
 
-def _lookup(x: Tensor) -> Kernels | str:
+def lookup(x: Tensor) -> Kernels | str:
+    """The kernels for x's device, or why there are none."""
     device_type = "cpu" if x.is_cpu else x.device.type  # the first is ten times quicker
     return REGISTRY.get(device_type) or f"pdconv has no kernels for {device_type} devices"
 
 
 def kernels_for(x: Tensor) -> Kernels:
-    kernels = _lookup(x)
+    kernels = lookup(x)
     if isinstance(kernels, str):
         raise RuntimeError(kernels)
     return kernels
@@ -69,11 +70,14 @@ def stencil_refusal(stencil: Stencil) -> str | None:
 
 
 def use_kernels(
-    operator: str, x: Tensor, refusal: str | None = None, product: tuple[int, int] | None = None
+    operator: str,
+    x: Tensor,
+    refusal: str | None = None,
+    product: tuple[Tensor, Stencil] | None = None,
 ) -> bool:
     """Whether `operator` runs on our kernels for x.
 
-    `refusal` is the operator's own reason not to. `product` is (output channels, taps) for the
+    `refusal` is the operator's own reason not to. `product` is (weight, stencil) for the
     operators that compete with the vendor's matrix products.
     """
     choice = _choice.backend
@@ -88,7 +92,7 @@ def use_kernels(
 
 
 def _refusal(operator: str, x: Tensor) -> str | None:
-    kernels = _lookup(x)
+    kernels = lookup(x)
     if isinstance(kernels, str):
         device_type = x.device.type
         expected = device_type in REGISTRY and not torch.compiler.is_compiling()
