@@ -3,6 +3,7 @@
 import hashlib
 import os
 import random
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -38,7 +39,7 @@ def find_shots(root: Path) -> list[Shot]:
 
 
 def _pair_up(image_folder: Path, mask_folder: Path, is_video: bool) -> list[Shot]:
-    listed = _davis_training_videos(image_folder.parent)
+    root = image_folder.parent
     if (image_folder / "480p").is_dir():  # DAVIS may hold each video at two resolutions.
         image_folder, mask_folder = image_folder / "480p", mask_folder / "480p"
     images, masks = images_by_stem(image_folder), images_by_stem(mask_folder)
@@ -52,7 +53,7 @@ def _pair_up(image_folder: Path, mask_folder: Path, is_video: bool) -> list[Shot
         video = stem.rpartition("/")[0]
         if video or is_video:
             # Video sets such as VOS label only some of their frames.
-            if stem in masks and (listed is None or Path(video).name in listed):
+            if stem in masks:
                 videos.setdefault(video, []).append(Pair(image, masks[stem]))
         elif stem in masks:
             stills.append((Pair(image, masks[stem]),))
@@ -60,17 +61,30 @@ def _pair_up(image_folder: Path, mask_folder: Path, is_video: bool) -> list[Shot
             unlabelled.append(image)
     if unlabelled:
         raise ValueError(f"photos without a mask in {mask_folder}: {name_some(unlabelled)}")
-    return stills + [tuple(frames) for frames in videos.values()]
+    return stills + [tuple(videos[video]) for video in _for_training(root, list(videos))]
 
 
-def _davis_training_videos(root: Path) -> set[str] | None:
+def _for_training(root: Path, videos: list[str]) -> list[str]:
     """DAVIS keeps its test videos beside the rest, and lists those meant for training."""
-    for edition in ("480p", "2016", "2017"):
-        listing = root / "ImageSets" / edition / "train.txt"
-        if listing.is_file():
-            entries = listing.read_text(encoding="utf-8-sig").split()
-            return {entry.split("/")[-2] if "/" in entry else entry for entry in entries}
-    return None
+    listings = (root / "ImageSets" / edition / "train.txt" for edition in ("480p", "2016", "2017"))
+    listing = next(filter(Path.is_file, listings), None)
+    if listing is None or not videos:
+        return videos
+    try:
+        text = listing.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{listing} is not UTF-8 text: save it as that") from None
+    present, listed = {Path(video).name for video in videos}, set()
+    for number, line in enumerate(unicodedata.normalize("NFC", text).splitlines(), 1):
+        # A video's name, or the paths of one of its frames and of that frame's mask.
+        parts = line.strip().replace("\\", "/").rstrip("/").split("/")
+        name = parts[-2] if len(parts) > 1 else parts[0]
+        if name and name not in present:
+            raise ValueError(f"{listing}, line {number}: there is no labelled video {name!r}")
+        listed.add(name)
+    if not listed & present:
+        raise ValueError(f"{listing} names no video")
+    return [video for video in videos if Path(video).name in listed]
 
 
 def hold_out(shots: list[Shot], share: float) -> tuple[list[Shot], list[Shot]]:

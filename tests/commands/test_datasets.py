@@ -55,7 +55,9 @@ def test_layouts_of_videos(tmp_path, images, masks):
     ("edition", "text"),
     [
         ("480p", "/JPEGImages/480p/cat/1.jpg /Annotations/480p/cat/1.png \n"),
+        ("480p", "\\JPEGImages\\480p\\cat\\1.jpg\t\\Annotations\\480p\\cat\\1.png"),
         ("2017", "\ufeffcat\r\n"),
+        ("2016", "\n  cat/ \r\r"),
     ],
 )
 def test_davis_trains_on_its_training_split_at_one_resolution(tmp_path, edition, text):
@@ -65,6 +67,24 @@ def test_davis_trains_on_its_training_split_at_one_resolution(tmp_path, edition,
     (tmp_path / "ImageSets" / edition / "train.txt").write_text(text, encoding="utf-8")
     (shot,) = find_shots(tmp_path)
     assert shot[0].image == tmp_path / "JPEGImages/480p/cat/1.jpg"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"big cat\nDog\n", "line 2: there is no labelled video 'Dog'"),
+        (b"big cat, dog\n", "line 1: there is no labelled video 'big cat, dog'"),
+        ("dog\n".encode("utf-16"), "is not UTF-8"),
+        (b"\n", "names no video"),
+    ],
+)
+def test_a_training_list_never_drops_a_video_in_silence(tmp_path, content, message):
+    for video in ("big cat", "dog"):
+        write_pairs(tmp_path / "JPEGImages" / video, tmp_path / "Annotations" / video, [1, 2])
+    (tmp_path / "ImageSets/2017").mkdir(parents=True)
+    (tmp_path / "ImageSets/2017/train.txt").write_bytes(content)
+    with pytest.raises(ValueError, match=rf"train\.txt,? {message}"):
+        find_shots(tmp_path)
 
 
 def test_davis_at_full_resolution_follows_its_training_split(tmp_path):
