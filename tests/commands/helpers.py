@@ -1,10 +1,13 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 COMMAND = Path(sys.executable).with_name("pdconv")
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -14,6 +17,16 @@ def launch(*arguments, program=(COMMAND,)):
     """Runs the installed command."""
     command = [str(part) for part in (*program, *arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=ONE_THREAD, timeout=600)
+
+
+@contextmanager
+def thread_count(threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def save(path, pixels, **options):
@@ -49,6 +62,12 @@ def write_pairs(images, masks, names, first_seed=0):
         photo, mask = scene(seed)
         save(images / f"{name}.jpg", photo, quality=95)
         save(masks / f"{name}.png", mask)
+
+
+def curve(run, name):
+    """A run's TensorBoard values by step."""
+    events = EventAccumulator(str(run / "tensorboard")).Reload()
+    return {event.step: event.value for event in events.Scalars(name)}
 
 
 def contents(folder):
