@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-State = dict[str, Tensor]
+from .formats import TRAINING_CHECKPOINT, WEIGHTS_SUFFIX, State, read_torch_file
 
 # Their keys become ours by applying each of these in turn.
 _RENAMES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
@@ -64,16 +64,14 @@ _RENAMES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
 
 def read_checkpoint(path: Path) -> State:
     """The file's tensors under our names."""
-    with path.open("rb") as file:
-        try:
-            content = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:  # a damaged pickle can raise nearly anything
-            raise ValueError(
-                f"{path} is damaged, or is not a PyTorch checkpoint that holds only tensors"
-            ) from error
+    content = read_torch_file(path)
     if isinstance(content, dict):
+        if content.get("format") == TRAINING_CHECKPOINT:
+            raise ValueError(
+                f"{path} is for resuming a run: give the weights{WEIGHTS_SUFFIX} beside it"
+            )
         content = content.get("state_dict", content)
-    if not isinstance(content, dict) or not all(
+    if not (isinstance(content, dict) and content) or not all(
         isinstance(key, str) and isinstance(value, Tensor) for key, value in content.items()
     ):
         raise ValueError(f"{path} does not hold a network's weights")

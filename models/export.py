@@ -1,6 +1,5 @@
 """Export to ONNX."""
 
-import os
 from copy import deepcopy
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from torch import Tensor
 from pdconv import fold
 
 from .extras import require
-from .files import atomic_path
+from .files import StrPath, atomic_path
 from .networks.network import Network
 from .storage import describe
 
@@ -18,7 +17,7 @@ OPSET = 19  # the first with DeformConv
 TOLERANCE = 1e-3  # of the largest logit, or of 1 if that is smaller
 
 
-def export_onnx(model: Network, path: str | os.PathLike[str]) -> float:
+def export_onnx(model: Network, path: StrPath) -> float:
     """Writes the folded network in fp32, for any batch, size and clip length.
 
     The file replaces `path` only once ONNX Runtime has reproduced the network's logits with it, on

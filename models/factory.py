@@ -1,24 +1,26 @@
 """Makes a network and gives it its weights."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from .authors import State, read_checkpoint
+from .authors import read_checkpoint
+from .files import StrPath
+from .formats import WEIGHTS_SUFFIX, State
 from .networks.imagenet import TimmBackbone
 from .networks.network import Network
 from .registry import build, names, resolve_options
-from .storage import SUFFIX, load, misfit, scratch_network
+from .storage import load, misfit, scratch_network
 
 SHIPPED = Path(__file__).with_name("weights")
+DEFAULT_NETWORK = "sdnet"
 
 
 def create(
     name: str,
-    weights: str | os.PathLike[str] | None = None,
+    weights: StrPath | None = None,
     *,
     allow_backbone_only: bool = True,
     **options: Any,
@@ -43,7 +45,7 @@ def create(
         model.backbone.load_imagenet()
         return model
     path = _locate(name, weights)
-    if path.suffix != SUFFIX:
+    if path.suffix != WEIGHTS_SUFFIX:
         return _from_checkpoint(build(name, options), path, allow_backbone_only)
     model = load(path)
     if model.name != name:
@@ -56,10 +58,30 @@ def create(
     return model
 
 
+def trained_network(name: str | None = None, weights: StrPath | None = None) -> Network:
+    """A network with trained weights: those given, or else those that ship with it."""
+    if name is None and weights is not None:
+        path = _locate(DEFAULT_NETWORK, weights)
+        if path.suffix == WEIGHTS_SUFFIX:
+            return load(path)
+        fitting = _fitting(read_checkpoint(path), backbone_only=False)
+        hint = f" (it fits {' and '.join(fitting)})" if fitting else ""
+        raise ValueError(f"{path} does not record its network: name it with --model{hint}")
+    name = name or DEFAULT_NETWORK
+    if weights is None:
+        weights = next(iter(shipped_weights(name)), None)
+    if weights is None:
+        raise ValueError(
+            f"no weights ship with {name}: give --weights a checkpoint from its authors, or "
+            f"make one with `pdconv train --model {name} --data DIR -o RUN`"
+        )
+    return create(name, weights, allow_backbone_only=False)
+
+
 def shipped_weights(name: str) -> list[str]:
     """The names of the weights that come with the package for this network."""
     resolve_options(name, {})
-    stems = [path.stem.rpartition("-") for path in SHIPPED.glob(f"*{SUFFIX}")]
+    stems = [path.stem.rpartition("-") for path in SHIPPED.glob(f"*{WEIGHTS_SUFFIX}")]
     return sorted(label for network, _, label in stems if network == name)
 
 
@@ -76,11 +98,11 @@ def copy_matching_weights(source: nn.Module, target: nn.Module) -> list[str]:
     return [key for key in wanted if key not in shared]
 
 
-def _locate(name: str, weights: str | os.PathLike[str]) -> Path:
+def _locate(name: str, weights: StrPath) -> Path:
     shipped = shipped_weights(name)
     if weights in shipped:
-        return SHIPPED / f"{name}-{weights}{SUFFIX}"
-    if not Path(weights).is_file():
+        return SHIPPED / f"{name}-{weights}{WEIGHTS_SUFFIX}"
+    if not Path(weights).exists():
         hint = f", and the weights shipped for {name} are: {', '.join(shipped)}" if shipped else ""
         raise FileNotFoundError(f"there is no file of weights {weights}{hint}")
     return Path(weights)
@@ -103,7 +125,7 @@ def _from_checkpoint(model: Network, path: Path, allow_backbone_only: bool) -> N
     return model.train(backbone_only)
 
 
-def _check_backbone_only(allowed: bool, weights: str | os.PathLike[str]) -> None:
+def _check_backbone_only(allowed: bool, weights: StrPath) -> None:
     if not allowed:
         raise ValueError(f"{weights} has weights for the backbone only: train the network first")
 

@@ -1,7 +1,8 @@
 """Our weight files: safetensors that also record which network they belong to."""
 
 import json
-import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,23 +10,22 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from .authors import State
-from .files import atomic_path
+from .files import StrPath, atomic_path
+from .formats import WEIGHTS_SUFFIX, State, check_has_content, check_version
 from .networks.network import Network, Preprocessing
 from .registry import build
 
-SUFFIX = ".safetensors"
 FORMAT_VERSION = 1
 
 
-def save(model: Network, path: str | os.PathLike[str], *, dtype: torch.dtype | None = None) -> None:
+def save(model: Network, path: StrPath, *, dtype: torch.dtype | None = None) -> None:
     """Writes the weights, name, options and preprocessing, in one step or not at all.
 
     `dtype` is the type in which floating-point tensors are stored: by default, their own.
     """
     description = describe(model)
-    if Path(path).suffix != SUFFIX:
-        raise ValueError(f"path must end in {SUFFIX}, but is {path}")
+    if Path(path).suffix != WEIGHTS_SUFFIX:
+        raise ValueError(f"path must end in {WEIGHTS_SUFFIX}, but is {path}")
     if dtype is not None and not dtype.is_floating_point:
         raise TypeError(f"dtype must be floating point, not {dtype}")
     state = {key: _stored(key, value, dtype) for key, value in model.state_dict().items()}
@@ -60,32 +60,44 @@ def _stored(key: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     return stored
 
 
-def load(path: str | os.PathLike[str]) -> Network:
+def load(path: StrPath) -> Network:
     """The network that `save` wrote: on the CPU, in the default dtype and in eval mode."""
+    path = Path(path)
+    check_has_content(path)
     try:
         with safetensors.safe_open(path, "pt") as file:
-            text = (file.metadata() or {}).get("pdconv")
-            if text is None:
-                raise ValueError(f"{path} was not written by pdconv.models.save")
+            model = _described_by(path, (file.metadata() or {}).get("pdconv"))
             state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
     except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is damaged, or is not a safetensors file: {error}") from error
-    try:
-        model = _described_by(json.loads(text))
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} describes no network that pdconv can build: {error}") from error
+        raise ValueError(
+            f"{path} is damaged, cut short, or not a safetensors file ({error})"
+        ) from error
     if problem := misfit(state, model):
         raise ValueError(f"{path} does not fit the {model.name} that it describes: {problem}")
     model.load_state_dict(state)
     return model.eval()
 
 
-def _described_by(record: dict) -> Network:
-    if record["version"] != FORMAT_VERSION:
-        raise ValueError(f"its format is version {record['version']}, not {FORMAT_VERSION}")
-    model = scratch_network(record["network"], record["options"])
-    model.preprocessing = Preprocessing(**record["preprocessing"])
+def _described_by(path: Path, description: str | None) -> Network:
+    if description is None:
+        raise ValueError(f"{path} was not written by pdconv, and does not record its network")
+    with _naming_faults(path):
+        record = json.loads(description)
+        version = record["version"]
+    check_version(path, version, FORMAT_VERSION)
+    with _naming_faults(path):
+        model = scratch_network(record["network"], record["options"])
+        model.preprocessing = Preprocessing(**record["preprocessing"])
     return model
+
+
+@contextmanager
+def _naming_faults(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{path} describes no network that pdconv can build: {cause}") from error
 
 
 def scratch_network(name: str, options: dict) -> Network:

@@ -6,7 +6,10 @@ from argparse import ArgumentParser
 from ..registry import names
 
 
-def add_network(parser: ArgumentParser, weights_help: str) -> None:
+def add_network(
+    parser: ArgumentParser,
+    weights_help: str = "trained weights (default: those that ship with the network)",
+) -> None:
     parser.add_argument(
         "--model",
         choices=names(),

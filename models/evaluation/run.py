@@ -1,20 +1,18 @@
 """`evaluate`: pairing maps with masks, and scoring them on every core."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
+from ..files import StrPath
 from ..media import images
 from ..media.layouts import IMAGE_FOLDERS, MASK_FOLDERS, matching, paired_folders
 from ..media.listing import images_by_stem, name_some, natural_order
 from ..media.outputs import check_named_output
-from ..progress import progress_bar, run_ahead
-from ..runtime import StrPath
+from ..threads import each_image
 from .reports import write_plot, write_table
 
 
@@ -58,22 +56,16 @@ def evaluate(
     by_image = {}
     faults: list[Exception] = []
 
-    def measured() -> Iterator[tuple[Case, Any]]:
-        threads = torch.get_num_threads()
-        with (
-            ThreadPoolExecutor(threads) as pool,
-            progress_bar("scoring", len(cases), "image", progress) as bar,
-        ):
-            for case, result in run_ahead(
-                pool, lambda case: metrics.measure(*_read(case, resize)), cases, 4 * threads
-            ):
-                bar.update()
-                try:
-                    by_image[case.name] = metrics.scores(result.result())
-                except (OSError, ValueError) as fault:
-                    faults.append(fault)
-                else:
-                    yield case, result.result()
+    def measure(case: Case) -> metrics.Measures:
+        return metrics.measure(*_read(case, resize))
+
+    def measured() -> Iterator[tuple[Case, metrics.Measures]]:
+        for case, result in each_image("scoring", measure, cases, progress):
+            if isinstance(result, Exception):
+                faults.append(result)
+            else:
+                by_image[case.name] = metrics.scores(result)
+                yield case, result
 
     shots = groupby(measured(), key=lambda item: item[0].shot)
     mean = metrics.average(metrics.average(m for _, m in shot) for _, shot in shots)

@@ -1,14 +1,16 @@
 """Photos, maps and masks as upright 8-bit arrays, whatever the file holds."""
 
+import io
 import zlib
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps, PngImagePlugin
 
-from ..files import atomic_path
 from .outputs import SIGNATURE
 
 MAX_PIXELS = 128_000_000
@@ -26,12 +28,16 @@ def _too_large(path: Path) -> ValueError:
     return ValueError(f"{path}: larger than the limit of {MAX_PIXELS // 10**6} megapixels")
 
 
+def _open(file: BinaryIO) -> Image.Image:
+    Image.init()
+    return Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])
+
+
 def _decode(path: Path) -> Image.Image:
     """The upright image. Every fault of the file's content is a ValueError that names it."""
-    Image.init()
     with open(path, "rb") as file:
         try:
-            image = Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])
+            image = _open(file)
             if image.width * image.height <= MAX_PIXELS:
                 image.load()
                 # Once parsed it can go. Pillow would rewrite it, and fail on cameras' odd tags.
@@ -85,16 +91,27 @@ def read_mask(path: Path) -> np.ndarray:
         mask = np.maximum(np.maximum(red, green), blue)
         if (mask - np.minimum(np.minimum(red, green), blue)).max() >= LABEL_COLOUR_SPREAD:
             mask = (mask >= LABEL_COLOUR_SPREAD).astype(np.uint8) * np.uint8(255)
-        mask = np.minimum(mask, alpha)
+        # A black shape on a transparent ground is all in the opacity.
+        mask = np.minimum(mask, alpha) if mask.any() or np.ptp(alpha) == 0 else alpha
     return mask * np.uint8(255) if mask.max() == 1 else mask
 
 
-def write_png(path: Path, pixels: np.ndarray) -> None:
-    notes = PngImagePlugin.PngInfo()
+def colour_profile(path: Path) -> bytes | None:
+    """The ICC profile that describes the pixels that `read_image` gives, if the file has one."""
+    with suppress(OSError), open(path, "rb") as file:
+        image = _open(file)
+        if image.mode in ("RGB", "RGBA", "P"):
+            return image.info.get("icc_profile")
+    return None
+
+
+def encode_png(pixels: np.ndarray, profile: bytes | None = None) -> bytes:
+    notes, file = PngImagePlugin.PngInfo(), io.BytesIO()
     notes.add_text("Software", SIGNATURE)
-    with atomic_path(path) as partial:
-        # After PNG's filters, run-length coding is nearly as small as the default, and much faster.
-        Image.fromarray(pixels).save(partial, "PNG", pnginfo=notes, compress_type=zlib.Z_RLE)
+    # After PNG's filters, run-length coding is nearly as small as the default, and much faster.
+    options = {"pnginfo": notes, "icc_profile": profile, "compress_type": zlib.Z_RLE}
+    Image.fromarray(pixels).save(file, "PNG", **options)
+    return file.getvalue()
 
 
 def is_our_png(path: Path) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ READ_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts", "protocol_wh
 USUAL_RATE = Fraction(25)
 TIME_BASE = Fraction(1, 90_000)
 BT601 = 6  # FFmpeg's number for the matrix that it converts RGB with.
+LAYOUTS: dict[tuple[int, ...], str] = {(): "gray", (3,): "rgb24", (4,): "rgba"}  # By channels.
 
 
 class Frame(NamedTuple):
@@ -44,6 +46,7 @@ class Video:
     def __iter__(self) -> Iterator[Frame]:
         aspect = self._stream.sample_aspect_ratio or Fraction(1)
         first = seconds = None
+        convert = _converter()
         for frame in self._decode():
             stamp = None if frame.pts is None else frame.pts * frame.time_base
             if seconds is None:
@@ -53,7 +56,9 @@ class Video:
             else:  # An encoder needs times that rise.
                 seconds += 1 / self.rate
             turns = round(frame.rotation / 90)
-            pixels = np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), turns))
+            pixels = np.ascontiguousarray(
+                np.rot90(convert(frame, format="rgb24").to_ndarray(), turns)
+            )
             yield Frame(pixels, seconds, 1 / aspect if turns % 2 else aspect)
         if seconds is None:
             raise ValueError(f"{self._path}: the video has no frames")
@@ -64,6 +69,11 @@ class Video:
                 if packet.is_corrupt:
                     raise ValueError(f"{self._path}: damaged video (it is cut short)")
                 yield from packet.decode()
+
+
+def _converter() -> Callable[..., Any]:
+    """Converts one stream's frames. Sharing a frame among threads costs more than it saves."""
+    return partial(require("av", "video").video.reformatter.VideoReformatter().reformat, threads=1)
 
 
 @contextmanager
@@ -101,35 +111,33 @@ def is_our_video(path: Path) -> bool:
 def write_video(path: Path, rate: Fraction, lossless: bool) -> Iterator[Callable[[Frame], None]]:
     """Yields a function that appends a frame: grey or RGB as H.264, and RGBA as PNG."""
     av = require("av", "video")
-    with atomic_path(path) as partial, av.open(str(partial), "w") as container:
+    with atomic_path(path) as temporary, av.open(str(temporary), "w") as container:
         container.metadata["comment"] = SIGNATURE
+        convert = _converter()
 
         def append(frame: Frame) -> None:
             if not container.streams:
                 _add_stream(container, frame, rate, lossless)
-            pixels = frame.pixels if frame.pixels.ndim == 3 else np.dstack([frame.pixels] * 3)
-            picture = av.VideoFrame.from_ndarray(pixels, "rgba" if _has_alpha(frame) else "rgb24")
+            stream = container.streams[0]
+            picture = av.VideoFrame.from_ndarray(frame.pixels, LAYOUTS[frame.pixels.shape[2:]])
+            picture = convert(picture, stream.width, stream.height, stream.pix_fmt)
             picture.pts, picture.time_base = round(frame.seconds / TIME_BASE), TIME_BASE
-            container.mux(container.streams[0].encode(picture))
+            container.mux(stream.encode(picture))
 
         yield append
         container.mux(container.streams[0].encode())
 
 
-def _has_alpha(frame: Frame) -> bool:
-    return frame.pixels.shape[2:] == (4,)
-
-
 def _add_stream(container: Any, first: Frame, rate: Fraction, lossless: bool) -> None:
     height, width = first.pixels.shape[:2]
-    if _has_alpha(first):
+    if LAYOUTS[first.pixels.shape[2:]] == "rgba":
         stream = container.add_stream("png", rate, pix_fmt="rgba")
     else:
-        options = {"crf": "0" if lossless else "15", "preset": "veryfast"}
+        options = {"crf": "0" if lossless else "15", "preset": "superfast"}
         # 4:2:0 plays everywhere, but needs even sides.
         layout = "yuv444p" if height % 2 or width % 2 else "yuv420p"
         stream = container.add_stream("libx264", rate, options, pix_fmt=layout)
         stream.codec_context.colorspace = BT601
-    stream.width, stream.height = width, height
+    stream.width, stream.height, stream.thread_type = width, height, "FRAME"
     stream.codec_context.time_base = TIME_BASE
     stream.codec_context.sample_aspect_ratio = first.aspect

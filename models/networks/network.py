@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+MAX_SIZE, MAX_CLIP_LENGTH = 4096, 1024
+
 
 @dataclass(frozen=True)
 class Preprocessing:
@@ -19,10 +21,10 @@ class Preprocessing:
     clip_length: int | None = None  # frames in a clip, for the video networks
 
     def __post_init__(self) -> None:
-        for name in ("size", "clip_length"):
+        for name, most in (("size", MAX_SIZE), ("clip_length", MAX_CLIP_LENGTH)):
             value = getattr(self, name)
-            if value is not None and (type(value) is not int or value < 1):
-                raise ValueError(f"{name} must be a positive integer or None, not {value!r}")
+            if value is not None and (type(value) is not int or not 1 <= value <= most):
+                raise ValueError(f"{name} must be None or from 1 to {most}, not {value!r}")
         for name in ("mean", "std"):
             values = tuple(map(float, getattr(self, name)))
             if len(values) != 3 or not all(map(isfinite, values)):

@@ -14,11 +14,12 @@ from torch import Tensor
 import pdconv
 
 from ..media.images import as_batch, resize
-from ..networks.network import Network
+from ..networks.network import MAX_SIZE, Network
 from ..runtime import choose_device, frame_logits
 
 Tag = TypeVar("Tag")
-MAX_SIZE = 2048
+# On a CPU, a pass of this many pixels hides its fixed cost, and a larger one only takes memory.
+CPU_BATCH_PIXELS = 4 * 320**2
 # A network that runs at the photo's own size sees a large one in tiles of this side. The margin
 # covers PiDiNet's field of view, and both are multiples of its stride, so the seams do not show.
 TILE, MARGIN = 1280, 192
@@ -57,14 +58,20 @@ class Predictor:
             )
         if self.preprocessing.clip_length and not self.preprocessing.size:
             raise ValueError("a video network needs a size")
+        if bool(self.preprocessing.clip_length) != network.takes_clips:
+            raise ValueError(
+                f"{network.name} cannot have a clip_length of {self.preprocessing.clip_length}"
+            )
         if batch_size is None:
-            batch_size = 4 if self.device.type == "cpu" else 16
+            fitting = round(CPU_BATCH_PIXELS / (self.preprocessing.size or TILE) ** 2)
+            batch_size = min(max(fitting, 1), 8) if self.device.type == "cpu" else 16
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
         self.batch_size = self.preprocessing.clip_length or (
             batch_size if self.preprocessing.size else 1
         )
-        self._network = pdconv.fold(copy.deepcopy(network).to(self.device).eval(), fused=True)
+        network = copy.deepcopy(network).to(self.device, torch.float32).eval()
+        self._network = pdconv.fold(network, fused=True)
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
         return next(self.stream([(None, image)]))[1]
@@ -82,7 +89,7 @@ class Predictor:
             if length := self.preprocessing.clip_length:
                 inputs = ((earlier or inputs[:1] * length) + inputs)[-length:]
             if self.preprocessing.size:
-                maps = self._maps(torch.cat(inputs))[-len(batch) :]
+                maps = self._levels(torch.cat(inputs))[-len(batch) :]
                 for (tag, shape, _), values in zip(batch, maps.split(1), strict=True):
                     yield tag, _as_bytes(resize(values, *shape))
             else:
@@ -94,27 +101,28 @@ class Predictor:
         pixels, size = as_batch(np.require(image, requirements=["C", "W"])), self.preprocessing.size
         return (resize(pixels, size, size) if size else pixels)[:, :3]
 
-    def _maps(self, pixels: Tensor) -> Tensor:
+    @torch.inference_mode()
+    def _levels(self, pixels: Tensor) -> Tensor:
+        """The maps from 0.5 to 255.5, which `_as_bytes` rounds by cutting off the fraction."""
         height, width = pixels.shape[-2:]
         images = pixels.to(self.device).float().div_(255)
         if min(height, width) < self._min_size:
             lack = [max(self._min_size - side, 0) for side in (width, height)]
             images = F.pad(images, (0, lack[0], 0, lack[1]), mode="replicate")
         preprocessing = self.preprocessing
-        with torch.no_grad():
-            logits = frame_logits(self._network, images, preprocessing, preprocessing.clip_length)
+        logits = frame_logits(self._network, images, preprocessing, preprocessing.clip_length)
         maps = logits[..., :height, :width].float().sigmoid()
         if maps.sum().isnan():
             raise FloatingPointError("the network's output is not a number: its weights are faulty")
-        return maps
+        return maps.mul_(255).add_(0.5)
 
     def _map_in_tiles(self, pixels: Tensor) -> np.ndarray:
         height, width = pixels.shape[-2:]
         if height * width <= TILE**2:
-            return _as_bytes(self._maps(pixels))
+            return _as_bytes(self._levels(pixels))
         result = np.empty((height, width), np.uint8)
         for (rows, kept_rows), (columns, kept_columns) in product(_tiles(height), _tiles(width)):
-            tile = _as_bytes(self._maps(pixels[..., rows, columns]))
+            tile = _as_bytes(self._levels(pixels[..., rows, columns]))
             result[rows, columns][kept_rows, kept_columns] = tile[kept_rows, kept_columns]
         return result
 
@@ -128,4 +136,4 @@ def _tiles(side: int) -> Iterator[tuple[slice, slice]]:
 
 
 def _as_bytes(values: Tensor) -> np.ndarray:
-    return values[0, 0].mul_(255).round_().to("cpu", torch.uint8).numpy()
+    return values[0, 0].to("cpu", torch.uint8).numpy()

@@ -24,8 +24,9 @@ def overlay(photo: np.ndarray, grey: np.ndarray) -> np.ndarray:
 def cutout(photo: np.ndarray, grey: np.ndarray) -> np.ndarray:
     """RGBA with the map as opacity. What is fully transparent is erased, not only hidden."""
     alpha = np.minimum(grey, photo[..., 3]) if photo.shape[2] == 4 else grey
-    picture = np.dstack([photo[..., :3], alpha])
-    picture[alpha == 0] = 0
+    picture = np.array(Image.fromarray(photo).convert("RGBA"))
+    picture[..., 3] = alpha
+    picture.view(np.uint32)[..., 0] *= alpha > 0  # A whole pixel at a time.
     return picture
 
 

@@ -1,5 +1,7 @@
 """A run's folder: its checkpoint, its weights, and what may be replaced there."""
 
+import io
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,18 +12,12 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from ..files import atomic_path
+from ..files import atomic_path, remove_unfinished
+from ..formats import TRAINING_CHECKPOINT, check_version, read_torch_file
 
-FORMAT = "pdconv training checkpoint"
 VERSION = 1
 # Under older versions of filelock, a killed run's loading processes keep its lock for 5 seconds.
 LOCK_SECONDS = 10
-
-
-def remove_unfinished(path: Path) -> None:
-    """Removes what killed writers of `path` left beside it. The caller holds the folder's lock."""
-    for leftover in path.parent.glob(f".{'[0-9a-f]' * 32}{path.suffix}"):
-        leftover.unlink()
 
 
 @contextmanager
@@ -53,9 +49,13 @@ class RunFolder:
 
     def write(self, state: dict[str, Any]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        header = {"format": FORMAT, "version": VERSION, "settings": self.settings}
-        with atomic_path(self.checkpoint) as partial, open(partial, "wb") as file:
-            torch.save(header | state, file)
+        header = {"format": TRAINING_CHECKPOINT, "version": VERSION, "settings": self.settings}
+        content = (
+            io.BytesIO()
+        )  # Writing a file itself, PyTorch would not say that the disk is full.
+        torch.save(header | state, content)
+        with atomic_path(self.checkpoint) as partial:
+            partial.write_bytes(content.getbuffer())
 
     def read(self) -> dict[str, Any] | None:
         """The state to resume from, or None for a new run."""
@@ -65,21 +65,12 @@ class RunFolder:
             if os.path.lexists(self.weights):  # A run writes its first checkpoint before these.
                 raise ValueError(f"a new run would replace {self.weights}; choose another folder")
             return None
-        try:
-            state = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
-        except Exception as error:  # The unpickler raises many kinds.
-            raise ValueError(f"{self.checkpoint} is damaged or is not a checkpoint") from error
-        if not isinstance(state, dict) or state.get("format") != FORMAT:
-            raise ValueError(f"{self.checkpoint} was not written by pdconv train")
-        if state["version"] != VERSION:
-            raise ValueError(
-                f"{self.checkpoint} has format version {state['version']}; "
-                f"this pdconv reads version {VERSION}"
-            )
+        state = self._load()
+        before = _as_json(state["settings"])
         changes = [
-            f"{name} was {state['settings'].get(name)} and is now {value}"
-            for name, value in self.settings.items()
-            if state["settings"].get(name) != value
+            f"{name} was {before.get(name)} and is now {value}"
+            for name, value in _as_json(self.settings).items()
+            if before.get(name) != value
         ]
         if changes:
             raise ValueError(
@@ -87,3 +78,21 @@ class RunFolder:
                 "repeat its settings to resume it, or choose another folder"
             )
         return state
+
+    def _load(self) -> dict[str, Any]:
+        try:
+            state = read_torch_file(self.checkpoint)
+        except ValueError as error:
+            advice = "choose another folder"
+            if self.weights.is_file():
+                advice += f", where --weights {self.weights} would go on from the last weights"
+            raise ValueError(f"{error}; {advice}") from error
+        if not isinstance(state, dict) or state.get("format") != TRAINING_CHECKPOINT:
+            raise ValueError(f"{self.checkpoint} was not written by pdconv train")
+        check_version(self.checkpoint, state.get("version"), VERSION)
+        return state
+
+
+def _as_json(settings: dict[str, Any]) -> dict[str, Any]:
+    """Equal whether a sequence came as a list or as a tuple."""
+    return json.loads(json.dumps(settings))

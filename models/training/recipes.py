@@ -1,9 +1,15 @@
 """What a run does, as data: each paper's recipe, and the named presets."""
 
+import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
+from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
+from ..networks.network import MAX_CLIP_LENGTH, MAX_SIZE
 from .losses import LOSSES
 
 SIZE_STEP = 16  # The networks' coarsest stride.
@@ -43,8 +49,8 @@ class Recipe:
     freeze_logits: int = _setting(0, "epochs before the branch logits start to learn")
     average: float = _setting(0.0, "decay of the weights' average; 0 for none", within=(0, 1))
 
-    size: int = _setting(320, "the side of the square input", within=(SIZE_STEP, 4096))
-    start_size: int = _setting(0, "a side to grow from; 0 for no growth", within=(0, 4096))
+    size: int = _setting(320, "the side of the square input", within=(SIZE_STEP, MAX_SIZE))
+    start_size: int = _setting(0, "a side to grow from; 0 for no growth", within=(0, MAX_SIZE))
     scales: tuple[float, ...] = _setting(
         (1.0,), "an epoch is one pass at each of these multiples of the size", within=(0.1, 4)
     )
@@ -52,7 +58,7 @@ class Recipe:
     flip: bool = _setting(True, "mirror half of the samples")
     jitter: float = _setting(0.0, "the largest relative change of colour", within=(0, 1))
 
-    clip_length: int = _setting(8, "video networks: frames in a clip", within=(1, 1024))
+    clip_length: int = _setting(8, "video networks: frames in a clip", within=(1, MAX_CLIP_LENGTH))
     frame_steps: tuple[int, ...] = _setting(
         (1, 4, 8), "video networks: how far apart a clip's frames may be", within=(1, math.inf)
     )
@@ -65,7 +71,10 @@ class Recipe:
     def __post_init__(self) -> None:
         for setting in fields(self):
             if setting.metadata:
-                _check(setting.name, getattr(self, setting.name), setting.metadata)
+                value = _plain(setting.name, getattr(self, setting.name), setting.default)
+                _check(setting.name, value, setting.metadata)
+                object.__setattr__(self, setting.name, value)
+        object.__setattr__(self, "options", json.loads(json.dumps(self.options)))
         if self.start_size > self.size:
             raise ValueError(f"start_size {self.start_size} is larger than size {self.size}")
 
@@ -85,6 +94,17 @@ class Recipe:
     def stored_size(self) -> int:
         """The side from which an average crop at the largest size needs no enlarging."""
         return round(self.size * max(self.scales) / (1 - self.crop))
+
+
+def _plain(name: str, value: Any, example: Any) -> Any:
+    """`value` in the built-in type of `example`. A checkpoint with NumPy's could not be read."""
+    if isinstance(example, tuple):
+        items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+        return tuple(_plain(name, item, example[0]) for item in items)
+    kind = type(example)
+    if not isinstance(value, {int: Integral, float: Real, bool: bool | np.bool_, str: str}[kind]):
+        raise TypeError(f"{name} must be of type {kind.__name__}, not {value!r}")
+    return kind(value)
 
 
 def _check(name: str, value: Any, rules: Any) -> None:
@@ -141,7 +161,6 @@ def recipe_for(network: str, preset: str = "paper", **changes: Any) -> Recipe:
         recipe = replace(SDNET, size=384)
     else:
         recipe = {"stdnet": STDNET, "ddnet": DDNET}.get(network.partition("-")[0], SDNET)
-    changes = {key: tuple(v) if isinstance(v, list) else v for key, v in changes.items()}
     changes["options"] = recipe.options | changes.get("options", {})
     changes.setdefault("start_size", min(recipe.start_size, changes.get("size", recipe.size)))
     return replace(recipe, **changes)

@@ -10,17 +10,12 @@ from typing import Any
 import torch
 
 from ..extras import require
-from ..factory import copy_matching_weights, create
+from ..factory import DEFAULT_NETWORK, copy_matching_weights, create, trained_network
+from ..files import StrPath, as_paths
 from ..media.listing import name_some
 from ..networks.network import Network
-from ..runtime import (
-    DEFAULT_NETWORK,
-    StrPath,
-    as_paths,
-    choose_device,
-    trained_network,
-    usable_cores,
-)
+from ..runtime import choose_device
+from ..threads import usable_threads
 from .batches import Batches
 from .checkpoints import RunFolder, exclusive_use
 from .datasets import Shot, find_shots, fingerprint, hold_out
@@ -61,8 +56,10 @@ def train(
         validate_every: Epochs between validations, each of which also saves the weights.
     """
     require("tensorboard", "train")
-    if validate_every < 1:
-        raise ValueError(f"validate_every must be at least 1, not {validate_every}")
+    limits = [("validate_every", validate_every, 1), ("workers", workers or 0, 0)]
+    for setting, value, least in [*limits, ("checkpoint_seconds", checkpoint_seconds, 0)]:
+        if not value >= least:
+            raise ValueError(f"{setting} must be at least {least}, not {value}")
     name = model or (trained_network(None, weights).name if weights else DEFAULT_NETWORK)
     if weights and weights != "imagenet":  # They stand for the first stage's result.
         settings.setdefault("image_stage", False)
@@ -85,7 +82,7 @@ def train(
         folder = RunFolder(Path(output), identity)
         saved = world.from_leader(folder.read)
         if workers is None:
-            workers = 0 if world.device.type == "cpu" else min(usable_cores(), 8)
+            workers = 0 if world.device.type == "cpu" else usable_threads()
         pace = Pace(workers, checkpoint_seconds, validate_every, progress)
         squares = Squares(recipe.stored_size)
         if recipe.cache:

@@ -1,20 +1,14 @@
 """Each photo and its mask as one square of bytes, decoded on demand or once into a cache."""
 
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import torch
 from filelock import FileLock
 
-from ..files import atomic_path
+from ..files import atomic_path, remove_unfinished
 from ..media.images import as_batch, read_image, read_mask, resize, size_text
-from ..progress import progress_bar, run_ahead
-from ..runtime import usable_cores
-from .checkpoints import remove_unfinished
+from ..threads import each_image
 from .datasets import Pair, Shot, fingerprint
-
-MAX_READERS = 8
 
 
 def read_pair(pair: Pair) -> tuple[np.ndarray, np.ndarray]:
@@ -28,25 +22,8 @@ def read_pair(pair: Pair) -> tuple[np.ndarray, np.ndarray]:
 
 def find_damaged(pairs: list[Pair], progress: bool) -> dict[int, str]:
     """What is wrong with each pair that cannot be read, by its index."""
-
-    def fault(pair: Pair) -> str:
-        try:
-            read_pair(pair)
-        except (OSError, ValueError) as error:
-            return str(error)
-        return ""
-
-    faults = {}
-    threads = min(usable_cores(), MAX_READERS)
-    with (
-        ThreadPoolExecutor(threads) as pool,
-        progress_bar("checking", len(pairs), "image", progress) as bar,
-    ):
-        for index, (_, task) in enumerate(run_ahead(pool, fault, pairs, 4 * threads)):
-            if task.result():
-                faults[index] = task.result()
-            bar.update()
-    return faults
+    outcomes = enumerate(each_image("checking", read_pair, pairs, progress))
+    return {index: str(result) for index, (_, result) in outcomes if isinstance(result, Exception)}
 
 
 def cache_file(side: int, shots: list[Shot], folder: Path) -> Path:
@@ -80,16 +57,11 @@ class CachedSquares(Squares):
                 self._write(pairs, progress)
 
     def _write(self, pairs: list[Pair], progress: bool) -> None:
-        threads = torch.get_num_threads()
-        with (
-            atomic_path(self.path) as partial,
-            open(partial, "wb") as file,
-            ThreadPoolExecutor(threads) as pool,
-            progress_bar("caching", len(pairs), "image", progress) as bar,
-        ):
-            for _, square in run_ahead(pool, super().__getitem__, pairs, 4 * threads):
-                file.write(square.result().tobytes())
-                bar.update()
+        with atomic_path(self.path) as partial, open(partial, "wb") as file:
+            for _, square in each_image("caching", super().__getitem__, pairs, progress):
+                if isinstance(square, Exception):
+                    raise square
+                file.write(square.tobytes())
 
     def __getitem__(self, pair: Pair) -> np.ndarray:
         if self._mapped is None:

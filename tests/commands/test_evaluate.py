@@ -112,6 +112,8 @@ def test_damaged_and_misshapen_maps_are_named_and_nothing_is_scored(folders):
         models.evaluate(*folders)
     misshapen, damaged = map(str, raised.value.exceptions)
     assert "b.png is 112x80, but its mask is 56x40" in misshapen and "c.png" in damaged
+    # A traceback would hold on to each failed image's pixels.
+    assert not any(fault.__traceback__ or fault.__context__ for fault in raised.value.exceptions)
 
 
 def test_reports_never_replace_an_input(tmp_path, folders, fails):

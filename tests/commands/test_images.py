@@ -29,6 +29,7 @@ MASK_FORMS = {
     "rgb 0 and 1": np.dstack([LABELS] * 3),
     "dark red": np.dstack([LABELS * 128, 0 * MASK, 0 * MASK]),
     "white with alpha": np.dstack([np.full_like(MASK, 255), MASK]),
+    "black with alpha": np.dstack([0 * MASK, MASK]),
     "palette": with_palette(LABELS, [0, 0, 0, 255, 255, 255]),
     "palette, white first": with_palette(1 - LABELS, [255, 255, 255, 0, 0, 0]),
     "palette of objects": with_palette(
@@ -40,6 +41,10 @@ MASK_FORMS = {
 @pytest.mark.parametrize("form", MASK_FORMS)
 def test_every_form_of_mask_reads_the_same(tmp_path, form):
     assert np.array_equal(read_mask(save(tmp_path / "mask.png", MASK_FORMS[form])), MASK)
+
+
+def test_an_opaque_black_mask_is_empty(tmp_path):
+    assert not read_mask(save(tmp_path / "mask.png", np.dstack([0 * MASK, MASK | 255]))).any()
 
 
 def test_soft_masks_and_near_black_backgrounds_keep_their_levels(tmp_path):

@@ -1,17 +1,16 @@
 import json
-import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from pdconv.models.prediction import predictor as predictor_module
-from PIL import Image
+from PIL import Image, ImageCms
 from torch import nn
 
 from pdconv import models
 
-from .helpers import contents, distance, launch, names_in, pixels, save, scene
+from .helpers import contents, distance, launch, names_in, pixels, save, scene, thread_count
 
 
 @pytest.fixture
@@ -130,7 +129,7 @@ def test_a_large_photo_goes_through_pidinet_in_seamless_tiles(data, monkeypatch)
 class Echo(nn.Module):
     """A video network that records its clips' brightness and answers with it."""
 
-    name, min_size = "echo", 1
+    name, min_size, takes_clips = "echo", 1, True
     preprocessing = models.Preprocessing(2, (0, 0, 0), (1, 1, 1), clip_length=4)
 
     def forward(self, clips):
@@ -178,15 +177,11 @@ def test_photos_side_by_side_get_the_same_maps(tmp_path, tiny_weights):
     for seed in range(9):
         save(tmp_path / f"in/{seed}.png", scene(seed)[0])
     (tmp_path / "in/4.png").write_bytes(b"")
-    before = torch.get_num_threads()
-    try:
-        for threads in (1, 2):
-            torch.set_num_threads(threads)
+    for threads in (1, 2):
+        with thread_count(threads):
             with pytest.raises(ExceptionGroup, match="1 of 9"):
                 models.predict(tmp_path / "in", tmp_path / str(threads), weights=tiny_weights)
             assert torch.get_num_threads() == threads
-    finally:
-        torch.set_num_threads(before)
     assert len(names_in(tmp_path / "2")) == 8
     for name in names_in(tmp_path / "1"):
         assert distance(pixels(tmp_path / "1" / name), pixels(tmp_path / "2" / name)) < 0.01
@@ -208,6 +203,28 @@ def test_mask_overlay_and_cutout(tmp_path, predict):
     assert distance(overlay[grey < 20], photo[grey < 20]) < 6
     assert distance(overlay[grey > 200], photo[grey > 200]) > 40
     assert not pixels(tmp_path / "out/b.cutout.png")[::2].any()
+
+
+def test_pictures_of_the_photo_keep_its_colour_profile(tmp_path, predict):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    source = save(tmp_path / "a.jpg", scene()[0], icc_profile=profile)
+    predict(source, "-o", tmp_path, "--overlay", "--cutout")
+    for name, expected in {
+        "a.png": None,
+        "a.overlay.png": profile,
+        "a.cutout.png": profile,
+    }.items():
+        with Image.open(tmp_path / name) as image:
+            assert image.info.get("icc_profile") == expected
+
+
+def test_a_file_that_cannot_be_written_is_named_and_the_rest_is_done(tmp_path, tiny_weights):
+    sources = [save(tmp_path / f"{name}.jpg", scene()[0]) for name in "abc"]
+    (tmp_path / "out/b.png").mkdir(parents=True)
+    with pytest.raises(ExceptionGroup, match="1 of 3") as raised:
+        models.predict(sources, tmp_path / "out", weights=tiny_weights, overwrite=True)
+    assert raised.group_contains(OSError, match=r"cannot write .*b\.png")
+    assert names_in(tmp_path / "out") == ["a.png", "c.png"]
 
 
 def test_namesakes_and_several_folders_get_their_own_outputs(tmp_path, predict):
@@ -257,7 +274,6 @@ def test_two_inputs_never_share_an_output(tmp_path, refuses, names):
 def test_mistakes_get_one_line(tmp_path, refuses, fails, tiny_weights):
     photo, out = save(tmp_path / "a.jpg", scene()[0]), ("-o", tmp_path / "out")
     (tmp_path / "empty").mkdir()
-    unnamed = shutil.copy(tiny_weights, tmp_path / "theirs.pth")
     assert "no such file" in refuses(tmp_path / "gone.jpg", *out)
     assert "holds no images" in refuses(tmp_path / "empty", *out)
     assert "must be a folder" in refuses(photo, "-o", photo)
@@ -267,8 +283,20 @@ def test_mistakes_get_one_line(tmp_path, refuses, fails, tiny_weights):
     assert "is for PiDiNet" in refuses(photo, *out, "--controlnet")
     assert "no device cuda:99" in refuses(photo, *out, "--device", "cuda:99")
     assert "it fits sdnet" in refuses(photo, *out, "--model", "pidinet")
-    assert "name it with --model" in refuses(photo, *out, "--weights", unnamed)
+    assert "no device gpu" in refuses(photo, *out, "--device", "gpu")
     assert "pdconv train --model stdnet" in fails("predict", photo, *out, "--model", "stdnet")
+
+
+def test_an_unnamed_checkpoint_is_told_its_network(data, tmp_path, fails):
+    weights = data / "checkpoints/table5_pidinet-small.pth"
+    line = fails("predict", data / "bsds/images", "-o", tmp_path, "--weights", weights)
+    assert line.endswith("name it with --model (it fits pidinet-small)")
+
+
+def test_a_16_bit_network_predicts_as_its_32_bit_form(tiny_weights):
+    network, photo = models.load(tiny_weights).half(), scene()[0]
+    found = models.Predictor(network)(photo)
+    assert np.array_equal(found, models.Predictor(network.float())(photo))
 
 
 def test_a_backbone_alone_never_predicts(data, tmp_path, fails):

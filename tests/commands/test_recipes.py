@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from pdconv.models.training import losses
@@ -31,6 +32,15 @@ def test_the_short_recipe_rises_falls_and_grows():
 def test_impossible_settings_are_named(change):
     with pytest.raises(ValueError, match=next(iter(change))):
         Recipe(**change)
+
+
+def test_settings_take_their_plain_forms():
+    recipe = Recipe(loss="iou", scales=1, milestones=np.array([0.5]), seed=np.int64(3))
+    assert (recipe.loss, recipe.scales, recipe.milestones) == (("iou",), (1.0,), (0.5,))
+    assert (type(recipe.seed), type(recipe.milestones[0])) == (int, float)
+    for change in ({"epochs": 1.5}, {"flip": "no"}, {"lr": "1e-3"}):
+        with pytest.raises(TypeError, match=f"{next(iter(change))} must be of type"):
+            Recipe(**change)
 
 
 def test_balanced_cross_entropy_weighs_each_image_by_itself():

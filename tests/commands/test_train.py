@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 from filelock import FileLock
@@ -22,7 +23,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from pdconv import models
 
-from .helpers import COMMAND, ONE_THREAD, contents, launch, write_pairs
+from .helpers import COMMAND, ONE_THREAD, contents, curve, launch, thread_count, write_pairs
 
 TINY = ("--size", 32, "--batch-size", 4, "--option", "width=0.1", "--device", "cpu")
 
@@ -36,10 +37,8 @@ def stills(tmp_path):
 @pytest.fixture
 def one_thread():
     """As in the launched commands: sums depend on how many threads share them."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+    with thread_count(1):
+        yield
 
 
 def checkpoint(run):
@@ -165,8 +164,7 @@ def test_mixed_precision_follows_full_precision(tmp_path, stills, succeeds, prec
     for name in ("fp32", precision):
         recipe = ("--preset", "short", "--epochs", 1, "--precision", name)
         succeeds("train", "--data", stills, *TINY, *recipe, "-o", tmp_path / name)
-        events = EventAccumulator(str(tmp_path / name / "tensorboard")).Reload()
-        curves.append([event.value for event in events.Scalars("training/loss")])
+        curves.append(curve(tmp_path / name, "training/loss"))
     assert curves[0] != curves[1] and curves[1] == pytest.approx(curves[0], rel=0.1)
 
 
@@ -214,6 +212,15 @@ def test_damaged_files_are_named_and_the_rest_is_trained_on(tmp_path, stills, su
     succeeds(*train, tmp_path / "run", "--epochs", 2)  # It is still the same run.
 
 
+def test_a_run_with_numpys_numbers_resumes(tmp_path, stills):
+    recipe = {"size": 32, "scales": 1, "lr": np.logspace(-3, -2, 2)[0], "batch_size": np.int64(10)}
+    for epochs in (1, 2):
+        models.train(
+            stills, tmp_path / "run", epochs=epochs, options={"width": np.float64(0.1)}, **recipe
+        )
+    assert checkpoint(tmp_path / "run")["step"] == 2
+
+
 def test_given_weights_decide_the_options_over_the_preset(tmp_path, stills):
     models.save(models.create("sdnet", width=0.1), tmp_path / "plain.safetensors")
     recipe = {"preset": "short", "size": 32, "epochs": 1, "batch_size": 10}
@@ -246,20 +253,13 @@ def test_a_run_never_takes_over_other_files(
     monkeypatch.setattr(checkpoints, "LOCK_SECONDS", 0)
     train = ("train", "--data", stills, *TINY, "--epochs", 2, "--scales", 1, "-q", "-o")
     succeeds(*train, tmp_path / "run")
-    for name in ("kept", "foreign", "damaged", "future"):
-        (tmp_path / name).mkdir()
+    (tmp_path / "kept").mkdir()
     shutil.copy(tiny_weights, tmp_path / "kept")
-    torch.save({"epoch": 3}, tmp_path / "foreign/checkpoint.pt")
-    (tmp_path / "damaged/checkpoint.pt").write_bytes(b"PK")
-    torch.save(checkpoint(tmp_path / "run") | {"version": 9}, tmp_path / "future/checkpoint.pt")
     before = contents(tmp_path)
 
     assert "lr was 0.001 and is now 0.5" in fails(*train, tmp_path / "run", "--lr", 0.5)
     assert "past the epochs" in fails(*train, tmp_path / "run", "--epochs", 1)
     assert "would replace" in fails(*train, tmp_path / "kept")
-    assert "not written by pdconv" in fails(*train, tmp_path / "foreign")
-    assert "damaged" in fails(*train, tmp_path / "damaged")
-    assert "version 9" in fails(*train, tmp_path / "future")
     with exclusive_use(tmp_path / "run"):
         assert "another run is training" in fails(*train, tmp_path / "run")
     assert all(path.read_bytes() == body for path, body in before.items() if body)
@@ -274,6 +274,7 @@ def test_mistakes_get_one_line(tmp_path, stills, fails, monkeypatch):
     assert "no option 'depth'" in fails(*train, stills, "--option", "depth=3")
     assert "KEY=VALUE" in fails(*train, stills, "--option", "norm")
     assert "epochs must be at least 1" in fails(*train, stills, "--epochs", 0)
+    assert "workers must be at least 0" in fails(*train, stills, "--workers", -1)
     for photo in (stills / "images").iterdir():
         photo.write_bytes(b"")
     assert "0.jpg: not an image" in fails(*train, stills)

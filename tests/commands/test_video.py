@@ -4,11 +4,12 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
+import torch
 from pdconv.models.media.video import open_video
 
 from pdconv import models
 
-from .helpers import contents, distance, launch, names_in, save, scene
+from .helpers import contents, distance, launch, names_in, save, scene, thread_count
 
 PHOTOS = [scene(seed)[0] for seed in range(6)]
 
@@ -63,6 +64,18 @@ def test_the_installed_command_turns_videos_into_videos(tmp_path, tiny_weights):
     assert distance(read(out / "phone.cutout.mov", "rgba")[..., 3], expected) < 2
 
 
+def test_frames_side_by_side_stay_in_order(tmp_path, tiny_weights):
+    source = write(tmp_path / "a.mp4", PHOTOS * 5)
+    maps = []
+    for threads in (1, 2):
+        with thread_count(threads):
+            (written,) = models.predict(
+                source, tmp_path / "out", weights=tiny_weights, batch_size=4
+            )
+        maps.append(read(written))
+    assert len(maps[0]) == 30 and distance(*maps) < 0.5 and distance(maps[0], maps[0][::-1]) > 15
+
+
 def test_uneven_timing_and_wide_pixels_are_kept(tmp_path, video_weights):
     times = [0, 30, 70, 400, 433, 900]
     source = write(tmp_path / "a.mp4", PHOTOS, milliseconds=times, aspect=Fraction(4, 3))
@@ -74,11 +87,14 @@ def test_uneven_timing_and_wide_pixels_are_kept(tmp_path, video_weights):
     assert frames[0].aspect == Fraction(4, 3)
 
 
-def test_a_cut_off_video_leaves_no_output(tmp_path, tiny_weights):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_cut_off_video_leaves_no_output(tmp_path, tiny_weights, threads):
     source = write(tmp_path / "a.mp4", PHOTOS * 4, movflags="faststart")
     source.write_bytes(source.read_bytes()[:-3000])
-    with pytest.raises(ExceptionGroup) as raised:
-        models.predict(source, tmp_path / "out", weights=tiny_weights)
+    with thread_count(threads):
+        with pytest.raises(ExceptionGroup) as raised:
+            models.predict(source, tmp_path / "out", weights=tiny_weights)
+        assert torch.get_num_threads() == threads
     assert "a.mp4: damaged" in str(raised.value.exceptions[0])
     assert not contents(tmp_path / "out")
 

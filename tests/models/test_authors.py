@@ -1,7 +1,5 @@
 """The authors' checkpoints give what the authors' code computes from them."""
 
-import os
-
 import numpy as np
 import pytest
 import torch
@@ -76,33 +74,3 @@ def test_backbones_load(data, name, options, stem):
 def test_another_networks_checkpoint_is_named(data, name, stem, fits):
     with pytest.raises(ValueError, match=f"does not fit {name}: it fits {fits}$"):
         models.create(name, checkpoint(data, stem))
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [({"fc.weight": torch.ones(2)}, "it lacks backbone"), ([1, 2], "does not hold a network's")],
-)
-def test_foreign_checkpoints_are_refused(tmp_path, content, message):
-    torch.save(content, tmp_path / "foreign.pth")
-    with pytest.raises(ValueError, match=message):
-        models.create("pidinet-tiny-l", tmp_path / "foreign.pth")
-
-
-@pytest.mark.parametrize("length", [0, 1, 200])
-def test_truncated_checkpoints_are_refused(tmp_path, length):
-    path = tmp_path / "cut.pth"
-    torch.save({"weight": torch.ones(100)}, path)
-    path.write_bytes(path.read_bytes()[:length])
-    with pytest.raises(ValueError, match=r"cut\.pth is damaged"):
-        models.create("pidinet-tiny-l", path)
-
-
-def test_pickled_code_is_not_run(tmp_path):
-    class MakesFolder:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    torch.save({"weight": MakesFolder()}, tmp_path / "code.pth")
-    with pytest.raises(ValueError, match="holds only tensors"):
-        models.create("pidinet-tiny-l", tmp_path / "code.pth")
-    assert not (tmp_path / "ran").exists()

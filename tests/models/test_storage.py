@@ -6,7 +6,6 @@ import pytest
 import safetensors.torch
 import torch
 from pdconv.models import factory
-from pdconv.models.files import atomic_path
 
 import pdconv
 from pdconv import models
@@ -84,23 +83,10 @@ def test_the_name_and_options_must_agree_with_the_file(saved, path):
         models.create("sdnet", path, norm=False)
 
 
-@pytest.mark.parametrize("length", [0, 5, 300, -1])
-def test_truncated_files_are_refused(saved, path, length):
-    path.write_bytes(path.read_bytes()[:length])
-    with pytest.raises(ValueError, match="is damaged"):
-        models.load(path)
-
-
-def test_foreign_safetensors_are_refused(path):
-    safetensors.torch.save_file({"weight": torch.ones(1)}, path)
-    with pytest.raises(ValueError, match="was not written by pdconv"):
-        models.load(path)
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2, not 1"),
+        ({"version": 2}, "has format version 2, and this pdconv reads version 1: upgrade"),
         ({"network": "resnet"}, "no network 'resnet'"),
         ({"options": {"width": 1e9}}, "width must be"),
         ({"options": 3}, "describes no network"),
@@ -108,6 +94,7 @@ def test_foreign_safetensors_are_refused(path):
         ({"options": {"width": 0.1}}, "has an extra"),
         ({"preprocessing": {"std": [1, 0, 1]}}, "std must be positive"),
         ({"preprocessing": {"size": 0}}, "size must be"),
+        ({"preprocessing": {"size": 10**6}}, "size must be"),
     ],
 )
 def test_wrong_descriptions_are_refused(saved, path, change, message):
@@ -158,12 +145,3 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(ModuleNotFoundError, match=r"pdconv\[backbones\]"):
         models.create("ddnet")
-
-
-def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(path):
-    path.write_text("old")
-    with pytest.raises(KeyboardInterrupt), atomic_path(path) as temporary:
-        temporary.write_text("half")
-        raise KeyboardInterrupt
-    assert list(path.parent.iterdir()) == [path]
-    assert path.read_text() == "old"

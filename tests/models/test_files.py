@@ -1,0 +1,33 @@
+import errno
+
+import pytest
+from pdconv.models.files import atomic_path
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "file").write_text("old")
+    return tmp_path / "file"
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "Disk full")])
+def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(path, error):
+    with pytest.raises(type(error)) as raised, atomic_path(path) as temporary:
+        temporary.write_text("half")
+        raise error
+    assert list(path.parent.iterdir()) == [path]
+    assert path.read_text() == "old"
+    assert not isinstance(error, OSError) or raised.value.filename == str(path)
+
+
+def test_a_replaced_file_keeps_its_permissions_and_its_links(path):
+    path.chmod(0o600)
+    link = path.with_name("link")
+    link.symlink_to(path)
+    with atomic_path(link) as temporary:
+        temporary.write_text("new")
+    assert (path.read_text(), path.stat().st_mode & 0o777, link.is_symlink()) == (
+        "new",
+        0o600,
+        True,
+    )
