@@ -33,6 +33,11 @@ class Hidden {
 
   const Tile<R>& input() const { return in_; }
 
+  // Whether `input` holds the box itself, which taps that all lie to one side do not read.
+  bool holds_box() const {
+    return reach_.low.y <= 0 && reach_.high.y >= 0 && reach_.low.x <= 0 && reach_.high.x >= 0;
+  }
+
   // The ReLU's output for a band of the loaded box.
   Tile<R> compute(const Box& band) {
     const Tile<R> hidden = output_.tile<R>(band);
@@ -97,7 +102,7 @@ void block_forward(int threads, const Stencil& stencil, const View& x, const Vie
         prefetcher.plan({hidden.reads(next), {out, next.with_channels(outputs)}});
         hidden.load(box);
         // A tensor that cannot be read in place has just been copied.
-        const bool reuse = !input.direct() && !affine;
+        const bool reuse = !input.direct() && !affine && hidden.holds_box();
         const Tile<R> skip = reuse ? hidden.input() : input.read(box),
                       result = output.open(box.with_channels(outputs));
         for_each_band(box, band_pixels<R>(inputs), [&](const Box& band) {
