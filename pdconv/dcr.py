@@ -37,7 +37,8 @@ class Branches(NamedTuple):
         """(out * in / groups, the weights of all branches), in at least fp32."""
         weights = list(self.weights)
         if len(weights) > 1:
-            weights = [torch.cat(weights if self.plan.stackable else _flattened(weights), 2)]
+            with no_autocast(weights[0]):  # which would refuse the other 16-bit dtype
+                weights = [torch.cat(weights if self.plan.stackable else _flattened(weights), 2)]
         shape = weights[0].shape
         return widened(weights[0].reshape(shape[0] * shape[1], -1))
 
@@ -99,8 +100,6 @@ def prepared_input(
     input: Tensor, rank: int, channels: int, weight: Tensor, any_precision: bool = False
 ) -> Tensor:
     """Checks a user's input against its layer. Returns it batched and, under autocast, cast."""
-    if not isinstance(input, Tensor):
-        raise TypeError(f"input must be a tensor, not {type(input).__name__}")
     check_activation("input", input, (rank - 1, rank))
     x = input if input.dim() == rank else input.unsqueeze(0)
     if x.shape[1] != channels:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from .dcr import Branches, check_branches, convolve, prepared_input, residual_block
 from .norms import batch_norm
-from .ops.checks import autocast, widened
+from .ops.checks import autocast, check_activation, widened
 from .ops.deform import deform_conv2d
 from .ops.dense import Neighbours, dense
 from .patterns import DEFAULT_BRANCHES, Branch, as_offset
@@ -174,10 +174,11 @@ def dense_stencil(
     """
     if not isinstance(taps, Stencil):
         raise TypeError(f"taps must come from make_stencil, not be a {type(taps).__name__}")
+    check_activation("input", input, (3, 4, 5))
     if weight.dim() != 3:
         raise ValueError(f"weight must be (out, in, taps), not {tuple(weight.shape)}")
     rank = max(input.dim(), 4)
-    x = prepared_input(input, min(rank, 5), weight.shape[1], weight)
+    x = prepared_input(input, rank, weight.shape[1], weight)
     if residual is not None:
         residual = autocast(residual if input.dim() == rank else residual.unsqueeze(0))
     bias = None if bias is None else widened(bias)

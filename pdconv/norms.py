@@ -7,8 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
 
-from .ops.checks import check_activation, real_dtype, widened
+from .layers.hooks import check_held, refresh_weights
+from .ops.checks import check_activation, no_autocast, real_dtype, widened
 from .ops.depthwise import depthwise
 from .ops.moments import moments
 from .stencil import POINT
@@ -24,6 +26,9 @@ class SyncNorm(_BatchNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         return batch_norm(input, self)
+
+
+_PLAIN_FORWARDS = (_BatchNorm.forward, nn.SyncBatchNorm.forward, SyncNorm.forward)
 
 
 def uses_batch(norm: Norm) -> bool:
@@ -45,11 +50,16 @@ def running_moments(norms: Sequence[Norm]) -> Tensor:
     if any(norm.running_mean is None for norm in norms):
         raise ValueError("a batch norm with track_running_stats=False cannot be folded")
     rows = [norm.running_mean for norm in norms] + [norm.running_var for norm in norms]
-    return widened(torch.stack(rows)).unflatten(0, (2, -1))
+    with no_autocast(rows[0]):
+        return widened(torch.stack(rows)).unflatten(0, (2, -1))
 
 
 def scale_and_shift(norms: Sequence[Norm], statistics: Tensor) -> tuple[Tensor, Tensor]:
     """Each (B, C), for B norms that normalise by `statistics` (2, B, C)."""
+    for norm in norms:
+        if isinstance(norm, (_BatchNorm, _InstanceNorm)):
+            check_held("a norm", norm, *_PLAIN_FORWARDS)
+    refresh_weights(*norms)
     mean, variance = statistics.unbind()
     if all(norm.eps == norms[0].eps for norm in norms):
         scale = (variance + norms[0].eps).rsqrt()
@@ -60,7 +70,8 @@ def scale_and_shift(norms: Sequence[Norm], statistics: Tensor) -> tuple[Tensor, 
 
 
 def _stacked(rows: Sequence[Tensor | None], default: float, like: Tensor) -> Tensor:
-    stacked = torch.stack([torch.full_like(like[0], default) if r is None else r for r in rows])
+    with no_autocast(like):
+        stacked = torch.stack([torch.full_like(like[0], default) if r is None else r for r in rows])
     _check_fits(stacked, like)
     return stacked.to(like.dtype)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from .ops.constant import Constant
 from .patterns import Branch, Offset, Pattern, resolve
-from .stencil import Stencil
+from .stencil import MAX_CACHED, Stencil
 from .tracing import at_compile_time
 
 Pair = tuple[int, int]
@@ -107,7 +107,7 @@ def _rows(pattern: Pattern, theta: float) -> list[dict[Offset, float]]:
     return rows
 
 
-_cached_plan = lru_cache(maxsize=512)(Plan)
+_cached_plan = lru_cache(MAX_CACHED)(Plan)
 
 
 def as_pair(name: str, value: Any, least: int, most: int = MAX_STEP) -> Pair:

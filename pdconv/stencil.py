@@ -3,7 +3,7 @@
 import json
 from array import array
 from collections.abc import Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import or_
 
 Tap = tuple[int, int, int]
@@ -11,6 +11,8 @@ Tap = tuple[int, int, int]
 # csrc/stencil.h has the same limits.
 MAX_TAPS = 128
 MAX_BRANCHES = 8
+# How many stencils each cache holds, lest taps that change with every step fill the memory.
+MAX_CACHED = 512
 
 
 class Stencil:
@@ -50,11 +52,9 @@ class Stencil:
         self.packed = array("i", numbers).tobytes()
 
     @staticmethod
+    @lru_cache(MAX_CACHED)
     def parse(text: str) -> "Stencil":
-        stencil = _PARSED.get(text)
-        if stencil is None:
-            stencil = _PARSED[text] = Stencil(*json.loads(text))
-        return stencil
+        return Stencil(*json.loads(text))
 
     def output_size(self, size: Sequence[int]) -> tuple[int, ...]:
         """The output's (H, W) or (T, H, W) for the input's."""
@@ -65,7 +65,5 @@ class Stencil:
     def __repr__(self) -> str:
         return f"Stencil({self.text[1:-1]})"
 
-
-_PARSED: dict[str, Stencil] = {}
 
 POINT = Stencil([(0, 0, 0)])

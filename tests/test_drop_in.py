@@ -362,6 +362,7 @@ def test_bad_input_is_named(call, cause):
     [
         (pdconv.CPDC2d(4, 4, 13, groups=4), "169 taps"),
         (pdconv.CPDC2d(4, 4, padding=40, dilation=40, groups=4), "spans 81"),
+        (pdconv.CPDC2d(4, 4, stride=65, padding=60, groups=4), "stride is"),
     ],
 )
 def test_native_says_why_it_cannot_and_auto_falls_back(layer, reason):

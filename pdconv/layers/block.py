@@ -6,15 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from ..dcr import block_products, convolve, residual_block
+from ..dcr import Branches, block_products, convolve, residual_block
 from ..norms import norm_affine
 from ..ops.dense import Neighbours
 from ..patterns import DEFAULT_BRANCHES, Branch
 from .base import DifferenceConv
 from .folded import FoldedBlock, FoldedConv
-from .hooks import as_leaf, refresh_weights
+from .hooks import as_leaf, check_held, refresh_weights
 from .image import DiffConv2d
 from .stock import stock_epilogue
+
+
+def _tensors_of(name: str, layer: DifferenceConv) -> Branches:
+    """Those of a layer that is held but not called."""
+    check_held(name, layer, DifferenceConv.forward)
+    refresh_weights(layer)
+    return layer.tensors()
 
 
 class DiffBlock2d(nn.Module):
@@ -63,6 +70,8 @@ class DiffBlock2d(nn.Module):
 
     def _products(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
         pointwise, shortcut = self.pointwise, self.shortcut
+        check_held("pointwise", pointwise, nn.Conv2d.forward)
+        check_held("shortcut", shortcut, nn.Conv2d.forward)
         refresh_weights(pointwise, shortcut)
         if shortcut is None:
             return pointwise.weight, pointwise.bias, None, None
@@ -71,12 +80,16 @@ class DiffBlock2d(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, fx.Proxy):
             return as_leaf(self, input)
-        branches = self.depthwise.tensors()
+        branches = _tensors_of("depthwise", self.depthwise)
         return residual_block(input, branches, *self._products(), self.downsample, self.input_norm)
 
     def folded(self, fused: bool) -> nn.Module:
         affine = None if self.input_norm is None else torch.stack(norm_affine(self.input_norm))
-        tensors = (*self.depthwise.tensors().folded(), affine, *block_products(*self._products()))
+        tensors = (
+            *_tensors_of("depthwise", self.depthwise).folded(),
+            affine,
+            *block_products(*self._products()),
+        )
         block = FoldedBlock(self.depthwise.plan, self.downsample, *tensors)
         return block if fused else block.stock(self.pointwise.weight.dtype)
 
@@ -112,10 +125,10 @@ class Fused(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, fx.Proxy):
             return as_leaf(self, input)
-        refresh_weights(self.layer)
-        return convolve(input, self.layer.tensors(), self.residual, self._neighbours())
+        return convolve(input, _tensors_of("layer", self.layer), self.residual, self._neighbours())
 
     def folded(self, fused: bool) -> nn.Module:
+        check_held("layer", self.layer, DifferenceConv.forward)
         refresh_weights(self.layer)
         conv = self.layer.folded(fused)
         if not isinstance(conv, FoldedConv):

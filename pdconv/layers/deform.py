@@ -1,11 +1,13 @@
 """Deformable convolution layers."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..ops.checks import check_activation
 from ..ops.deform import deform_conv2d
 from ..ops.deform_geometry import make_geometry
 from ..plan import PADDING_MODES, Size, as_pair
@@ -101,25 +103,35 @@ class ModulatedDeformConv2d(_Deformable):
         window = (kernel_size, stride, padding, dilation)
         super().__init__(in_channels, out_channels, *window, groups, bias, device, dtype)
         _check_divides("offset_groups", offset_groups, "in_channels", in_channels)
-        if padding_mode not in PADDING_MODES:
-            raise ValueError(f"padding_mode must be one of {PADDING_MODES}, not {padding_mode!r}")
         self.padding_mode, self.offset_groups = padding_mode, offset_groups
+        outputs = 3 * offset_groups * math.prod(self.kernel_size)
         self.predictor = _Predictor(
-            in_channels,
-            3 * offset_groups * math.prod(self.kernel_size),
-            self.kernel_size,
-            self.stride,
-            self.padding if padding_mode == "zeros" else 0,
-            self.dilation,
-            device=device,
-            dtype=dtype,
+            in_channels, outputs, self.kernel_size, device=device, dtype=dtype
         )
+        self._align_predictor()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "padding_mode" and value not in PADDING_MODES:
+            raise ValueError(f"padding_mode must be one of {PADDING_MODES}, not {value!r}")
+        super().__setattr__(name, value)
+        if (
+            name in ("stride", "padding", "dilation", "padding_mode")
+            and "predictor" in self._modules
+        ):
+            self._align_predictor()
+
+    def _align_predictor(self) -> None:
+        """It must predict for the same output pixels. Other modes pad the input beforehand."""
+        predictor: Any = self.predictor
+        predictor.stride, predictor.dilation = self.stride, self.dilation
+        predictor.padding = self.padding if self.padding_mode == "zeros" else (0, 0)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
         self.predictor.reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
+        check_activation("input", input, (3, 4))
         if self.padding_mode != "zeros":
             *_, top, left, bottom, right = make_geometry(
                 self.kernel_size, self.stride, self.padding, self.dilation

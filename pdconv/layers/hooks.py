@@ -17,6 +17,15 @@ def refresh_weights(*modules: nn.Module | None) -> None:
                     hook(module, ())
 
 
+def check_held(name: str, module: nn.Module | None, *forwards: object) -> None:
+    """Refuses a stand-in, such as an adapter or a quantiser, whose own forward would be skipped."""
+    if module is not None and type(module).forward not in forwards:
+        raise TypeError(
+            f"{name} cannot be a {type(module).__name__}: pdconv only reads its parameters, so "
+            "its forward would be skipped. Change weights with torch.nn.utils.parametrize"
+        )
+
+
 def as_leaf(module: nn.Module, input: fx.Proxy) -> fx.Proxy:
     """Has `torch.fx.symbolic_trace` record a call of `module`, as it does for `nn.Conv2d`."""
     tracer = input.tracer

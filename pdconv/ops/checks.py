@@ -37,6 +37,8 @@ def widened(parameter: Tensor) -> Tensor:
 
 
 def check_activation(name: str, x: Tensor, ranks: Sequence[int] = (4, 5)) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
     if x.dim() not in ranks:
         expected = " or ".join(map(str, ranks))
         raise ValueError(f"{name} must have {expected} dimensions, but has shape {tuple(x.shape)}")

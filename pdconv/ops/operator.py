@@ -174,10 +174,15 @@ class Operator:
         if self._added is not None:
             tensors[self._added] = None
         ctx.save_for_backward(self.keep(outputs, *inputs), *tensors)
-        ctx.constants = inputs[count:]
+        ctx.constants, ctx.kinds = inputs[count:], _kinds(tensors)
 
     def _differentiate(self, ctx: Any, grad: Maybe, carry: Maybe) -> tuple[Maybe, ...]:
         kept, *tensors = ctx.saved_tensors
+        if _kinds(tensors) != ctx.kinds:  # the kernels would read and write out of bounds
+            raise RuntimeError(
+                f"a tensor of {self.name} changed its shape, dtype or device between the forward "
+                f"and the backward: from {ctx.kinds} to {_kinds(tensors)}"
+            )
         inputs = (*tensors, *ctx.constants)
         if grad is None:
             return (carry, *[None] * (len(inputs) - 1))
@@ -218,6 +223,11 @@ class Operator:
     def _backward_flops(self, wanted: Sequence[bool], grad: Any, *rest: Any, out_shape: Any) -> int:
         # As PyTorch counts a convolution: once more for the input and once more for the weights.
         return self.flops(grad, *rest[2:]) * (wanted[0] + any(wanted[1:]))
+
+
+def _kinds(tensors: Sequence[Maybe]) -> list[Any]:
+    """What `module.to()` or an assignment to `.data` can change without autograd's noticing."""
+    return [(x.shape, x.dtype, x.device) for x in tensors if x is not None]
 
 
 def _observed(tensors: Sequence[Maybe]) -> bool:

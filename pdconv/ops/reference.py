@@ -1,14 +1,14 @@
 """Stencils in plain PyTorch: for other devices, wide layers, second derivatives and export."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from math import gcd, prod
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..stencil import Stencil, Tap
+from ..stencil import MAX_CACHED, Stencil, Tap
 from ..tracing import at_compile_time
 from .checks import no_autocast
 from .constant import Constant
@@ -43,7 +43,7 @@ class Window:
 
 
 @at_compile_time
-@cache
+@lru_cache(MAX_CACHED)
 def _windows(text: str) -> tuple[tuple[int, int, Window], ...]:
     """(first tap, end, their window) for each convolution that a stencil needs."""
     taps = Stencil.parse(text).taps
