@@ -23,6 +23,13 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of checkpoints, photos and expected outputs, which are not ours to ship."""

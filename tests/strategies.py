@@ -25,7 +25,9 @@ def laid_out(x, layout):
     if layout == "permuted":
         return x.transpose(0, -1).contiguous().transpose(0, -1)
     if layout == "cropped":
-        larger = x.new_full([size + 2 for size in x.shape], torch.nan)
+        larger = x.new_full(
+            [size + 2 for size in x.shape], torch.nan if x.is_floating_point() else 255
+        )
         return larger[(slice(1, -1),) * x.dim()].copy_(x)
     return x[:1].expand(x.shape) if layout == "expanded" else x
 

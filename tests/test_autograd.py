@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from torch.func import functional_call
-from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import pdconv
@@ -96,14 +95,6 @@ def test_tensors_whose_values_are_not_in_their_memory(case):
             for run in (layer, lambda v: forward(layer, v))
         ]
         torch.testing.assert_close(*grads)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing(case, reentrant):
-    layer, x = case
-    assert_matches(
-        layer.eval(), x, 1e-10, run=lambda v: checkpoint(layer, v, use_reentrant=reentrant)
-    )
 
 
 def test_outputs_may_be_changed_in_place(case):

@@ -20,19 +20,13 @@ CASES = {
 }
 
 
-@pytest.fixture(params=[1, 3, 8])
-def threads(request):
-    before = torch.get_num_threads()
-    yield request.param
-    torch.set_num_threads(before)
-
-
+@pytest.mark.parametrize("threads", [1, 3, 8])
 @pytest.mark.parametrize("provider", ["cpu"], indirect=True)
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_any_thread_count_is_right_and_repeats(provider, threads, case):
+def test_any_thread_count_is_right_and_repeats(provider, set_threads, threads, case):
     tensors, grad = arranged(case, LAYOUTS[threads % 2], torch.float32)
     expected = plain(tensors, grad, case.window)
-    torch.set_num_threads(threads)
+    set_threads(threads)
     first, second = ours(tensors, grad, case.window), ours(tensors, grad, case.window)
     assert_near(first, expected, 5e-6)
     assert all(torch.equal(first[name], second[name]) for name in first)
