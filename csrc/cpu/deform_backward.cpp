@@ -66,14 +66,14 @@ class Worker {
   // Takes `slabs`, counted within the group. With `resume`, adds to `grad_weight`.
   void run(const Range& images, Index group, const Range& slabs, const View& grad_weight,
            bool resume) {
-    for (Index slab = slabs.first; slab < slabs.end(); ++slab) {
+    for (Index slab = slabs.begin; slab < slabs.end; ++slab) {
       slab_.begin_slab(slabs_.channels(group * slabs_.per_group + slab), tensors_.weight,
                        resume ? grad_weight : View{});
-      for (Index image = images.first, item = 0; image < images.end(); ++image) {
+      for (Index image = images.begin, item = 0; image < images.end; ++image) {
         slab_.begin_image(tensors_.x, image);
         for (Index t = 0; t < tiles_; ++t, item += keeps_) {
           TapSamples<R>* samples = &samples_[item * shape_.taps];
-          if (slab == slabs.first) {
+          if (slab == slabs.begin) {
             locator_.locate(image, group, tile(t), slabs_.width, samples);
             std::fill_n(dots(item), tile_dots_, R{});
           }
@@ -89,14 +89,14 @@ class Worker {
   // Writes a share of the group's offset and mask gradients from the dots of all its `splits`.
   void finish(const Range& images, Index group, const std::optional<Worker>* team, int split,
               int splits) {
-    const Range items = share_of(images.count * tiles_, split, splits);
-    for (Index item = items.first; item < items.end(); ++item) {
+    const Range items = share_of(images.size() * tiles_, split, splits);
+    for (Index item = items.begin; item < items.end; ++item) {
       R* total = team[0]->dots(item);
       for (int other = 1; other < splits; ++other) {
         const R* part = team[other]->dots(item);
         for (Index i = 0; i < tile_dots_; ++i) total[i] += part[i];
       }
-      write_fields(images.first + item / tiles_, group, item % tiles_, total);
+      write_fields(images.begin + item / tiles_, group, item % tiles_, total);
     }
   }
 
@@ -107,9 +107,7 @@ class Worker {
     locator_.differentiate(image, group, tile(t), dots, tensors_.grad_offset, tensors_.grad_mask);
   }
 
-  Range tile(Index t) const {
-    return {t * kTilePixels, std::min<Index>(kTilePixels, shape_.pixels - t * kTilePixels)};
-  }
+  Range tile(Index t) const { return range_of(t * kTilePixels, kTilePixels).within(shape_.pixels); }
 
   const DeformShape& shape_;
   const Tensors& tensors_;
@@ -141,15 +139,15 @@ void backward(int threads, const DeformShape& shape, const Tensors& tensors) {
         const int split = part % grid.splits, team = part / grid.splits;
         const int image_part = team / grid.group_parts;
         const Range share = share_of(shape.batch, image_part, grid.image_parts);
-        if (done >= share.count) return;
-        const Range images{share.first + done, std::min(round, share.count - done)};
+        if (done >= share.size()) return;
+        const Range images = range_of(share.begin + done, round).within(share.end);
         const Range groups =
             share_of(shape.offset_groups, team % grid.group_parts, grid.group_parts);
         View grad_weight = tensors.grad_weight;
         if (grad_weight && image_part > 0) grad_weight.data = &partials[(image_part - 1) * weights];
         auto& worker = workers[part];
         if (!worker) worker.emplace(shape, tensors, slabs, round);
-        for (Index group = groups.first; group < groups.end(); ++group) {
+        for (Index group = groups.begin; group < groups.end; ++group) {
           const Range own = share_of(slabs.per_group, split, grid.splits);
           if (run) worker->run(images, group, own, grad_weight, done > 0);
           if (finish) worker->finish(images, group, &worker - split, split, grid.splits);

@@ -31,15 +31,17 @@ class Cells {
   // The first call also writes the zeros, which stay.
   void fill(int threads, const View& x, const Range& images) const {
     const Index rows = shape_.height + 3, row_length = shape_.cell_row() * pitch;
-    parallel_parts(threads, images.count * rows, [&](int, Index begin, Index end) {
+    parallel_parts(threads, images.size() * rows, [&](int, Index begin, Index end) {
       for (Index item = begin; item < end; ++item) {
         const Index image = item / rows, y = item % rows - 1;
         for (Index slab = 0; slab < slabs.count; ++slab) {
           R* row = of(image, slab) + (y + 1) * row_length;
-          if (images.first == 0) std::fill_n(row, row_length, R{});
+          if (images.begin == 0) std::fill_n(row, row_length, R{});
           if (y < 0 || y >= shape_.height) continue;
-          const auto [first, count] = slabs.channels(slab);
-          read_patch(x, {images.first + image, first, count, y * shape_.width, shape_.width},
+          const Range channels = slabs.channels(slab);
+          read_patch(x,
+                     {images.begin + image, channels.begin, channels.size(), y * shape_.width,
+                      shape_.width},
                      Block<R>{row + pitch, pitch, 1});
         }
       }
@@ -72,17 +74,17 @@ class DenseTile {
 
   void add(const R* cells, const Range& slab, const TapSamples<R>* samples, Index pixels) {
     for (int k = 0; k < shape_.taps; ++k) {
-      gather(cells, slab.count, samples[k], pixels, &columns_[k * tap_step_]);
+      gather(cells, slab.size(), samples[k], pixels, &columns_[k * tap_step_]);
     }
     for_each_weight_group(shape_, slab, [&](const Range& channels, const Range& outputs) {
-      const Index within = channels.first % shape_.group_channels;
+      const Index within = channels.begin % shape_.group_channels;
       Product<R> product;
-      product.rows = outputs.count, product.columns = round_up(pixels, L);
-      product.a = weight_.at<R>(outputs.first, within), product.a_row = weight_.stride[0];
-      product.b = &columns_[(channels.first - slab.first) * channel_step_];
+      product.rows = outputs.size(), product.columns = round_up(pixels, L);
+      product.a = weight_.at<R>(outputs.begin, within), product.a_row = weight_.stride[0];
+      product.b = &columns_[(channels.begin - slab.begin) * channel_step_];
       product.b_depth = product.c_row = product.addend_row = kRowLength;
-      product.c = &sums_[outputs.first * kRowLength];
-      product.depth = channels.count * (taps_inner_ ? shape_.taps : 1);
+      product.c = &sums_[outputs.begin * kRowLength];
+      product.depth = channels.size() * (taps_inner_ ? shape_.taps : 1);
       if (!taps_inner_) product.terms = terms_.data(), product.term_count = shape_.taps;
       if (within == 0 && bias_) start_from_bias(outputs, product.columns);
       if (within > 0 || bias_) product.addend = product.c;
@@ -97,7 +99,7 @@ class DenseTile {
   static constexpr Index kRowLength = pitch_for<R>(kTilePixels);
 
   void start_from_bias(const Range& outputs, Index pixels) {
-    for (Index o = outputs.first; o < outputs.end(); ++o) {
+    for (Index o = outputs.begin; o < outputs.end; ++o) {
       std::fill_n(&sums_[o * kRowLength], pixels, *bias_.at<R>(o));
     }
   }
@@ -145,9 +147,9 @@ class DepthwiseTile {
 
   // The last vector may spill into the next slab's sums, which are written later.
   void add(const R* cells, const Range& slab, const TapSamples<R>* samples, Index pixels) {
-    for (Index c = 0; c < slab.count; c += kVectors * L) {
-      const Index vectors = std::min<Index>(kVectors, ceil_div(slab.count - c, L));
-      filter(vectors, cells + c, slab.first + c, samples, pixels);
+    for (Index c = 0; c < slab.size(); c += kVectors * L) {
+      const Index vectors = std::min<Index>(kVectors, ceil_div(slab.size() - c, L));
+      filter(vectors, cells + c, slab.begin + c, samples, pixels);
     }
   }
 
@@ -201,7 +203,7 @@ void forward(int threads, const DeformShape& shape, const View& x, const View& o
   const Cells<R> cells(shape, round);
   for (Index first = 0; first < shape.batch; first += round) {
     const Index images = std::min(round, shape.batch - first);
-    cells.fill(threads, x, {first, images});
+    cells.fill(threads, x, range_of(first, images));
     parallel_parts(threads, images * vectors, [&](int, Index item, Index end) {
       Locator<R> locator(shape, offset, mask);
       Buffer<TapSamples<R>> samples(shape.taps);
@@ -210,14 +212,14 @@ void forward(int threads, const DeformShape& shape, const View& x, const View& o
         const Index image = item / vectors, start = item % vectors * L;
         const Index left = std::min(end, (image + 1) * vectors) - item;
         const Index taken = ceil_div(left, ceil_div(left, kTilePixels / L));
-        const Range tile{start, std::min(taken * L, shape.pixels - start)};
+        const Range tile{start, std::min(start + taken * L, shape.pixels)};
         for (Index slab = 0; slab < cells.slabs.count; ++slab) {
           if (const Index per_group = cells.slabs.per_group; slab % per_group == 0) {
             locator.locate(first + image, slab / per_group, tile, cells.pitch, samples.data());
           }
-          sums.add(cells.of(image, slab), cells.slabs.channels(slab), samples.data(), tile.count);
+          sums.add(cells.of(image, slab), cells.slabs.channels(slab), samples.data(), tile.size());
         }
-        write_patch(out, {first + image, 0, shape.out_channels, start, tile.count}, sums.result());
+        write_patch(out, {first + image, 0, shape.out_channels, start, tile.size()}, sums.result());
         item += taken;
       }
     });

@@ -51,7 +51,7 @@ class SlabBackward {
   // The weight's gradient goes on from `partial`, or from zero if that is absent.
   void begin_slab(const Range& slab, const View& weight, const View& partial) {
     // Lanes past the slab's end are multiplied by zero, so they must hold nothing infinite.
-    if (reads() && slab.count != slab_.count) zero(cells_, shape_.cells() * pitch_);
+    if (reads() && slab.size() != slab_.size()) zero(cells_, shape_.cells() * pitch_);
     slab_ = slab;
     if (wanted_.x || wanted_.dots) move_weights(read_patch<R>, weight, weights_);
     zero(grad_weights_, shape_.taps * tap_size_);
@@ -74,18 +74,18 @@ class SlabBackward {
   // Adds to `dots`, which is (taps, kTilePixels, 4 corners).
   void add_tile(const View& grad, Index image, const Range& tile, const TapSamples<R>* samples,
                 R* dots) {
-    const Index first = slab_.first / shape_.group_channels * shape_.group_out_channels;
-    const Index end = ceil_div(slab_.end(), shape_.group_channels) * shape_.group_out_channels;
-    read_patch(grad, {image, first, end - first, tile.first, tile.count},
+    const Index first = slab_.begin / shape_.group_channels * shape_.group_out_channels;
+    const Index end = ceil_div(slab_.end, shape_.group_channels) * shape_.group_out_channels;
+    read_patch(grad, {image, first, end - first, tile.begin, tile.size()},
                Block<R>{grads_.data(), grad_pitch_, 1});
     for (int k = 0; k < shape_.taps; ++k, dots += 4 * kTilePixels) {
       if (shape_.depthwise()) {
-        visit_tap<true>(k, samples[k], tile.count, dots);
+        visit_tap<true>(k, samples[k], tile.size(), dots);
         continue;
       }
-      if (wanted_.x || wanted_.dots) multiply_tap(k, first, tile.count, false);
-      visit_tap<false>(k, samples[k], tile.count, dots);
-      if (wanted_.weight) multiply_tap(k, first, tile.count, true);
+      if (wanted_.x || wanted_.dots) multiply_tap(k, first, tile.size(), false);
+      visit_tap<false>(k, samples[k], tile.size(), dots);
+      if (wanted_.weight) multiply_tap(k, first, tile.size(), true);
     }
   }
 
@@ -104,21 +104,21 @@ class SlabBackward {
   // `packed` is (tap, output channel within its group, channel of the slab).
   void move_weights(Move move, const View& weight, const Buffer<R>& packed) const {
     if (shape_.depthwise()) {
-      return move(as_image(weight), {0, slab_.first, slab_.count, 0, shape_.taps},
+      return move(as_image(weight), {0, slab_.begin, slab_.size(), 0, shape_.taps},
                   {packed.data(), tap_size_, 1});
     }
     for_each_weight_group(shape_, slab_, [&](const Range& channels, const Range& outputs) {
-      const Index within = channels.first % shape_.group_channels;
-      for (Index o = 0; o < outputs.count; ++o) {
-        move(weight, {outputs.first + o, within, channels.count, 0, shape_.taps},
-             {&packed[o * pitch_ + channels.first - slab_.first], tap_size_, 1});
+      const Index within = channels.begin % shape_.group_channels;
+      for (Index o = 0; o < outputs.size(); ++o) {
+        move(weight, {outputs.begin + o, within, channels.size(), 0, shape_.taps},
+             {&packed[o * pitch_ + channels.begin - slab_.begin], tap_size_, 1});
       }
     });
   }
 
   void move_image(Move move, const View& tensor, Index image, const Buffer<R>& cells) const {
     for (int y = 0; y < shape_.height; ++y) {
-      move(tensor, {image, slab_.first, slab_.count, Index{y} * shape_.width, shape_.width},
+      move(tensor, {image, slab_.begin, slab_.size(), Index{y} * shape_.width, shape_.width},
            {&cells[shape_.cell(y, 0) * pitch_], pitch_, 1});
     }
   }
@@ -126,18 +126,18 @@ class SlabBackward {
   // Either columns = grads @ weights, or the weights' gradient += grads^T @ columns.
   void multiply_tap(int tap, Index first_output, Index pixels, bool for_weights) {
     for_each_weight_group(shape_, slab_, [&](const Range& channels, const Range& outputs) {
-      const Index lane = channels.first - slab_.first;
+      const Index lane = channels.begin - slab_.begin;
       Product<R> product;
-      product.columns = channels.count;
-      product.a = &grads_[outputs.first - first_output];
+      product.columns = channels.size();
+      product.a = &grads_[outputs.begin - first_output];
       product.b_depth = product.c_row = product.addend_row = pitch_;
       if (for_weights) {
-        product.rows = outputs.count, product.depth = pixels;
+        product.rows = outputs.size(), product.depth = pixels;
         product.a_row = 1, product.a_depth = grad_pitch_;
         product.b = &columns_[lane];
         product.addend = product.c = &grad_weights_[tap * tap_size_ + lane];
       } else {
-        product.rows = pixels, product.depth = outputs.count;
+        product.rows = pixels, product.depth = outputs.size();
         product.a_row = grad_pitch_;
         product.b = &weights_[tap * tap_size_ + lane];
         product.c = &columns_[lane];
@@ -157,8 +157,8 @@ class SlabBackward {
   template <bool Depthwise, bool Reads, bool Scatters>
   void visit_samples(int tap, const TapSamples<R>& samples, Index pixels, R* dots) {
     const Index pitch = pitch_, down = pitch * shape_.cell_row();
-    const Index last = (slab_.count - 1) / L * L;
-    const Mask<R> last_lanes = first_lanes<R>(static_cast<int>(slab_.count - last));
+    const Index last = (slab_.size() - 1) / L * L;
+    const Mask<R> last_lanes = first_lanes<R>(static_cast<int>(slab_.size() - last));
     const R *cells = cells_.data(), *weights = &weights_[tap * tap_size_];
     R *grad_cells = grad_cells_.data(), *grad_weights = &grad_weights_[tap * tap_size_];
     R* row = Depthwise ? grads_.data() : columns_.data();

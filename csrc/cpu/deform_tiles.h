@@ -6,6 +6,7 @@
 #include "deform_copy.h"
 #include "parallel.h"
 #include "simd.h"
+#include "tiling.h"
 
 // Lets the compiler vectorise the loop that follows without proving that its arrays are apart.
 #ifdef __clang__
@@ -19,16 +20,11 @@ namespace pdconv::cpu {
 // Pixels in a tile: whole patches of the matrix product, for every instruction set.
 constexpr int kTilePixels = 96;
 
-struct Range {
-  Index first, count;
-
-  Index end() const { return first + count; }
-};
+inline Range range_of(Index first, Index count) { return {first, first + count}; }
 
 // One of `parts` even shares of `items`.
 inline Range share_of(Index items, Index part, Index parts) {
-  const Index first = items * part / parts;
-  return {first, items * (part + 1) / parts - first};
+  return {items * part / parts, items * (part + 1) / parts};
 }
 
 // Cuts each offset group's channels into slabs of whole vectors, but for its last.
@@ -47,20 +43,19 @@ struct Slabs {
 
   Range channels(Index slab) const {
     const Range share = share_of(vectors, slab % per_group, per_group);
-    const Index first = share.first * kLanes<R>;
-    return {slab / per_group * group_channels + first,
-            std::min(share.count * kLanes<R>, group_channels - first)};
+    const Index first = share.begin * kLanes<R>;
+    return range_of(slab / per_group * group_channels + first,
+                    std::min(share.size() * kLanes<R>, group_channels - first));
   }
 };
 
 // Calls `body(the group's channels within the slab, its output channels)` for each weight group.
 template <class Body>
 void for_each_weight_group(const DeformShape& shape, const Range& slab, Body&& body) {
-  for (Index first = slab.first; first < slab.end();) {
+  for (Index first = slab.begin; first < slab.end;) {
     const Index group = first / shape.group_channels;
-    const Index end = std::min(slab.end(), (group + 1) * shape.group_channels);
-    body(Range{first, end - first},
-         Range{group * shape.group_out_channels, shape.group_out_channels});
+    const Index end = std::min(slab.end, (group + 1) * shape.group_channels);
+    body(Range{first, end}, range_of(group * shape.group_out_channels, shape.group_out_channels));
     first = end;
   }
 }
@@ -128,14 +123,14 @@ class Locator {
 
   Patch patch(Index image, Index group, const Range& tile, Index per_tap) const {
     const Index channels = per_tap * shape_.taps;
-    return {image, group * channels, channels, tile.first, tile.count};
+    return {image, group * channels, channels, tile.begin, tile.size()};
   }
 
   void read(Index image, Index group, const Range& tile) {
     read_patch(offset_, patch(image, group, tile, 2), block(offsets(0)));
     if (mask_) read_patch(mask_, patch(image, group, tile, 1), block(masks(0)));
-    int row = tile.first / shape_.out_width, column = tile.first % shape_.out_width;
-    for (int p = 0; p < tile.count; ++p) {
+    int row = tile.begin / shape_.out_width, column = tile.begin % shape_.out_width;
+    for (int p = 0; p < tile.size(); ++p) {
       rows_[p] = row, columns_[p] = column;
       if (++column == shape_.out_width) column = 0, ++row;
     }
@@ -146,7 +141,7 @@ class Locator {
     const DeformShape shape = shape_;
     const int tap_row = tap / shape.kernel_width, tap_column = tap % shape.kernel_width;
     const R *dy = offsets(tap), *dx = dy + kTilePixels, *mask = masks(tap);
-    const int count = round_up(tile.count, kLanes<R>);
+    const int count = round_up(tile.size(), kLanes<R>);
     PDCONV_INDEPENDENT
     for (int p = 0; p < count; ++p) {
       visit(p, shape.locate(rows_[p], columns_[p], tap_row, tap_column, dy[p], dx[p], mask[p]));
