@@ -39,8 +39,9 @@ class Calls:
 
     FAMILIES = ("depthwise", "dense", "stencil", "block", "batch_norm", "deform")
 
-    def __init__(self, random, dtype, budget):
+    def __init__(self, random, dtype, budget, general_dense):
         self.random, self.dtype, self.budget = random, dtype, budget
+        self.general_dense = general_dense  # whether the dense kernels take strides and groups
 
     def chance(self, probability=0.5):
         return self.random.random() < probability
@@ -52,7 +53,9 @@ class Calls:
     def channels(self, most=140):
         most = min(most, int((self.budget / 100) ** 0.5))
         whole = [n for n in (4, 8, 16, 24, 32, 64) if n <= most]
-        return self.random.choice(whole) if self.chance(0.3) else self.count(most)
+        return self.random.choice(
+            [self.count(4), self.random.choice(whole), self.count(most), self.count(most, 5)]
+        )
 
     def pair(self, *values):
         first = self.random.choice(values)
@@ -150,7 +153,8 @@ class Calls:
             layer = pdconv.STDC3d(inputs, outputs, self.random.choice(["wt", "ht"]), **options)
             least, extreme = (1, 1), False
         else:
-            window, least, extreme = self.window(kernel, strided=groups == inputs == outputs)
+            strided = groups == inputs == outputs or (self.general_dense and self.chance())
+            window, least, extreme = self.window(kernel, strided)
             layer = pdconv.DiffConv2d(inputs, outputs, kernel, **window, **options)
         shape = self.shape(inputs, prod(kernel) * max(outputs // groups, 8), least, clip)
         pool = fused and not clip and self.chance()
@@ -167,6 +171,9 @@ class Calls:
 
     def dense(self):
         inputs = self.channels()
+        if self.general_dense and self.chance(0.3):
+            groups = 1 + self.count(8)
+            return self.convolution(groups * self.count(20), groups * self.count(20), groups)
         return self.convolution(inputs, inputs if self.chance(0.3) else self.channels(), 1)
 
     def stencil(self):

@@ -26,7 +26,7 @@ ENOUGH_TO_REACH_ALL = 300
 ACTIVATIONS = ("input", "residual", "offset", "mask")
 # How often each of `Calls.FAMILIES` is drawn, and its budget. Emulation is slow, Triton's most.
 DIETS = {
-    "cpu": ([6, 4, 3, 3, 1, 4], 4_000_000),
+    "cpu": ([6, 6, 3, 3, 1, 3], 4_000_000),
     "emulated": ([12, 1, 1, 2, 2, 12], 60_000),
     "cuda": ([12, 1, 1, 2, 2, 12], 4_000_000),
 }
@@ -41,7 +41,9 @@ class Case:
         self.device, self.dtype = device, random.choice([*TOLERANCE, torch.float32])
         weights, budget = DIETS[provider]
         (family,) = random.choices(Calls.FAMILIES, weights)
-        self.call = getattr(Calls(random, self.dtype, budget), family)()
+        calls = Calls(random, self.dtype, budget, REGISTRY[device.type].general_dense)
+        self.call = getattr(calls, family)()
+        self.backend = "auto" if random.random() < 0.15 else self.call.backend
         self.autocast = self.dtype.itemsize == 2 and random.random() < 0.4
         # Autocast takes parameters of any of these dtypes.
         self.stored = random.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16])
@@ -63,7 +65,9 @@ class Case:
             for name, x in tensors.items()
             if x is not None and name in (*ACTIVATIONS, "grad")
         ]
-        return "\n".join([self.call.description, *lines, f"{self.autocast=} {self.saved_as=}"])
+        return "\n".join(
+            [self.call.description, *lines, f"{self.backend=} {self.autocast=} {self.saved_as=}"]
+        )
 
     def placed(self, name, values):
         dtype = self.stored if self.autocast and name not in (*ACTIVATIONS, "grad") else self.dtype
@@ -91,7 +95,7 @@ class Case:
         given = [x for x in (*self.tensors.values(), self.grad) if x is not None and x.is_cpu]
         before = [memory_of(x) for x in given]
         with (
-            pdconv.backend(self.call.backend),
+            pdconv.backend(self.backend),
             running_on(self.threads, self.deterministic),
             saving_as(self.saved_as) if self.saved_as else nullcontext(),
         ):
