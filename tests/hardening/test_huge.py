@@ -16,7 +16,7 @@ from ..strategies import NAMES
 
 pytestmark = pytest.mark.skipif("PDCONV_HUGE" not in os.environ, reason="PDCONV_HUGE is not set")
 
-C, SQUARE, MANY, FEW = 16, 116, 100, 4
+C, SQUARE, MANY = 16, 116, 100
 SPARSE = pdconv.Pattern([((-1, -1), (1, 1))])
 LAYERS = {
     "depthwise": lambda: pdconv.DiffConv2d(C, C, padding=1, groups=C),
@@ -60,9 +60,13 @@ def step(layer, x):
 def test_past_2_to_the_31(name, layout):
     layer, square = randomised(LAYERS[name]()), torch.randn(1, C, SQUARE, SQUARE).bfloat16()
     with pdconv.backend("reference"):
-        expected = step(copy.deepcopy(layer), repeated(square, FEW, layout).float())
-    x = repeated(square, MANY, layout)
-    assert x.numel() > 2**31
+        two, four = (
+            step(copy.deepcopy(layer), repeated(square, n, layout).float()) for n in (2, 4)
+        )
+    # The border's share of a sum halves as the side doubles, and is all but gone at MANY.
+    expected = (*four[:2], 2 * four[2] - two[2])
+    assert C * (MANY * SQUARE) ** 2 > 2**31
     with pdconv.backend("native"), torch.autocast("cpu", torch.bfloat16):
-        for ours, theirs in zip(step(layer, x), expected, strict=True):
-            assert relative_error(ours, theirs) < 0.02
+        actual = step(layer, repeated(square, MANY, layout))  # a failure must not keep the image
+    errors = list(map(relative_error, actual, expected))
+    assert max(errors) < 0.02, errors
