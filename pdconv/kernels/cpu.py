@@ -27,8 +27,9 @@ class CpuKernels:
 
     def __init__(self, instruction_set: str) -> None:
         self.name = f"C++ ({instruction_set})"
-        self._vendor_has_bf16 = torch.cpu._is_avx512_bf16_supported()
-        self._vendor_has_amx = torch.cpu._is_amx_tile_supported()
+        features = torch.cpu.get_capabilities()
+        self._vendor_has_bf16 = features.get("avx512_bf16", False)
+        self._vendor_has_amx = features.get("amx_tile", False)
         module = importlib.import_module(f"{__package__}._{instruction_set}")
         for name, kernel in vars(module).items():
             if not name.startswith("_"):
