@@ -2,20 +2,13 @@
 // Unlike tile.h, it takes runs of pixels in either order, and writes no lane outside the block.
 #pragma once
 
-#include "view.h"
+#include "copy.h"
 
 namespace pdconv::cpu {
 
 // A run of one image's pixels, counted in row-major order, in a range of its channels.
 struct Patch {
   Index image, first_channel, channels, first_pixel, pixels;
-};
-
-// Where a patch lies in scratch memory.
-template <class R>
-struct Block {
-  R* data;
-  Index pixel_stride, channel_stride;
 };
 
 template <class R>

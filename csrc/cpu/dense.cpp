@@ -4,6 +4,7 @@
 #include "pool.h"
 #include "prefetch.h"
 #include "products.h"
+#include "thin.h"
 #include "winograd.h"
 
 namespace pdconv::cpu {
@@ -321,6 +322,9 @@ void bias_backward(int threads, const Stencil& stencil, const View& grad, const 
 void dense_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
                    const View& bias, const View& residual, bool relu_input, bool relu,
                    const View& out, const View& winners) {
+  if (!winners &&
+      try_thin_forward(threads, stencil, x, weight, bias, residual, relu_input, relu, out))
+    return;
   with_real_type(x.dtype, [&](auto real) {
     forward<decltype(real)>(threads, stencil, x, weight, bias, residual, relu_input, relu, out,
                             winners);
@@ -337,6 +341,9 @@ void dense_backward(int threads, const Stencil& stencil, const View& grad, const
       bias_backward<R>(threads, stencil, grad, x, weight, relu_out, winners, grad_bias);
     const View& bias_here = bias_apart ? View{} : grad_bias;
     if (!grad_x && !grad_weight && !bias_here) return;
+    if (!winners && try_thin_backward(threads, stencil, grad, x, weight, relu_input, relu_out,
+                                      grad_x, grad_weight, bias_here))
+      return;
     backward<R>(threads, stencil, grad, x, weight, relu_input, relu_out, winners, grad_x,
                 grad_weight, bias_here);
   });

@@ -17,6 +17,23 @@ Tiling output_tiling(int threads, const Stencil& stencil, const View& x, Lanes l
   return {out, depthwise_shape<R>(x, lanes, Reach(stencil).halo(), buffers), threads, cycles};
 }
 
+// Calls `body` with the part of the box in the rows and columns of `interior`, and with those
+// around it.
+template <class Body>
+void for_each_piece(const Box& box, const Box& interior, Body&& body) {
+  const Range rows = overlap(box.rows, interior.rows),
+              columns = overlap(box.columns, interior.columns);
+  if (rows.empty() || 2 * columns.size() < box.columns.size()) return body(box);
+  const auto visit = [&](Range piece_rows, Range piece_columns) {
+    const Box piece{box.n, box.channels, box.frames, piece_rows, piece_columns};
+    if (!piece.empty()) body(piece);
+  };
+  visit({box.rows.begin, rows.begin}, box.columns);
+  visit(rows, columns);
+  visit(rows, {box.columns.begin, columns.begin}), visit(rows, {columns.end, box.columns.end});
+  visit({rows.end, box.rows.end}, box.columns);
+}
+
 template <class R>
 void forward(int threads, const Stencil& stencil, const View& x, const View& weight,
              const View& bias, const View& out) {
@@ -25,22 +42,31 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
   const Reach reach(stencil);
   const Tiling tiling = output_tiling<R>(threads, stencil, x, lanes, 1);
   const TapOrder order(stencil, -1, 1);
+  const Index sy = stencil.stride_y, sx = stencil.stride_x;
+  const Box interior = divided({0,
+                                {},
+                                {},
+                                {-reach.low.y, x.size[kRow] - reach.high.y},
+                                {-reach.low.x, x.size[kColumn] - reach.high.x}},
+                               sy, sx);
   parallel_claims(tiling.parts(), tiling.size(), [&](auto&& take) {
-    Scratch scratch;
-    Window<R> output(out, lanes);
+    Window<R> input(x, lanes), output(out, lanes);
     Prefetcher prefetcher(x);
     for (Index item; take(item);) {
       const Box box = tiling[item], next = tiling[item + 1];
-      prefetcher.plan({{x, reach.around(next, stencil.stride_y, stencil.stride_x)}, {out, next}});
-      const Tile<R> in =
-          scratch.tile<R>(reach.around(box, stencil.stride_y, stencil.stride_x), lanes);
-      load_tile(x, in, parameters.prologue(stencil));
+      prefetcher.plan({{x, reach.around(next, sy, sx)}, {out, next}});
       const Tile<R> result = output.open(box);
-      for_each_group<R>(lanes, box.channels, [&](const Group<R>& group) {
-        const Taps<R> taps(stencil, order, in, group, parameters.weights);
-        filter_box(stencil, group, taps, in, group.pick(parameters.bias.data()), false, result,
-                   box);
-      });
+      const auto filter_piece = [&](const Box& piece) {
+        const Tile<R> in = input.read(reach.around(piece, sy, sx), parameters.prologue(stencil));
+        for_each_group<R>(lanes, box.channels, [&](const Group<R>& group) {
+          const Taps<R> taps(stencil, order, in, group, parameters.weights);
+          filter_box(stencil, group, taps, in, group.pick(parameters.bias.data()), false, result,
+                     piece);
+        });
+      };
+      // With a stride, copying all the inputs would cost more than filtering them.
+      const bool in_place = input.direct() && lanes == Lanes::kChannels && is_strided(stencil);
+      in_place ? for_each_piece(box, interior, filter_piece) : filter_piece(box);
       output.close();
     }
   });
@@ -91,14 +117,14 @@ void moments(int threads, const Stencil& stencil, const View& x, const View& wei
   const std::vector<TapOrder> orders = branch_orders(stencil, branches, 1);
   std::vector<Spread> spreads(tiling.parts() * count);
   parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
-    Scratch input, output;
+    Window<R> input(x, lanes);
+    Scratch output;
     Prefetcher prefetcher(x);
     for (Index item = begin; item < end; ++item) {
       prefetcher.plan({{x, reach.around(tiling[item + 1], stencil.stride_y, stencil.stride_x)}});
       const Box box = tiling[item];
-      const Tile<R> in =
-          input.tile<R>(reach.around(box, stencil.stride_y, stencil.stride_x), lanes);
-      load_tile(x, in, parameters.prologue(stencil));
+      const Tile<R> in = input.read(reach.around(box, stencil.stride_y, stencil.stride_x),
+                                    parameters.prologue(stencil));
       for_each_group<R>(lanes, box.channels, [&](const Group<R>& group) {
         const Tile<R> z = output.tile<R>(group.narrowed(box), lanes);
         for (int b = 0; b < branches; ++b) {

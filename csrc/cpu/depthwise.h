@@ -3,20 +3,29 @@
 
 #include <vector>
 
+#include "copy.h"
 #include "sweep.h"
 
 namespace pdconv::cpu {
 
-// Planar tensors keep their layout if they have too few channels to fill a vector, or long rows and
-// too little arithmetic, in `passes` over a tile, to pay for a transposition.
+inline bool is_planar(const View& x) {
+  return x.stride[kColumn] == 1 && (x.stride[kChannel] != 1 || x.size[kChannel] == 1);
+}
+
+// Vectors run along columns if there are too few channels to fill one. They also do for a planar
+// tensor with long rows and too little arithmetic, in `passes` over a tile, to pay for a
+// transposition.
 template <class R>
 Lanes lanes_for(const View& x, const Stencil& stencil, Index passes = 1) {
+  constexpr Index L = kLanes<R>;
   const Index channels = x.size[kChannel], columns = x.size[kColumn];
-  const bool planar = x.stride[kColumn] == 1 && (x.stride[kChannel] != 1 || channels == 1);
-  const bool few_channels = 2 * channels < std::min<Index>(columns, kLanes<R>);
-  const bool light = columns >= 6 * kLanes<R> && passes == 1;
-  return planar && (few_channels || light) && stencil.stride_x == 1 ? Lanes::kColumns
-                                                                    : Lanes::kChannels;
+  const bool planar = is_planar(x);
+  const bool few_channels = planar ? 2 * channels < std::min(columns, L)
+                                   : channels <= std::min<Index>(kMostShuffledChannels, L / 2) &&
+                                         4 * channels * stencil.stride_x <= columns;
+  const bool light =
+      planar && columns >= 6 * L && passes * stencil.count <= 9 && !is_strided(stencil);
+  return (few_channels || light) && stencil.stride_x <= 2 ? Lanes::kColumns : Lanes::kChannels;
 }
 
 // For a kernel that keeps `buffers` values in cache for each of a tile's elements, and
@@ -26,7 +35,10 @@ TileShape depthwise_shape(const View& x, Lanes lanes, Tap halo, Index buffers,
                           Index most_bytes = 256) {
   constexpr Index L = kLanes<R>, kSize = sizeof(R);
   // One plane is contiguous however small it is cut, so it may as well fit the first-level cache.
-  if (lanes == Lanes::kColumns) return {1, 4 * buffers * kSize, halo, {1, 1, L}, true};
+  if (lanes == Lanes::kColumns) {
+    const Index planes = is_planar(x) ? 1 : x.size[kChannel];
+    return {planes, 4 * planes * buffers * kSize, halo, {1, 1, L}, true};
+  }
   const bool planar = x.stride[kChannel] != 1;
   const Index most = planar ? L : most_bytes / kSize, channels = x.size[kChannel];
   const Index chunk = round_up(ceil_div(channels, ceil_div(channels, most)), L);
@@ -72,6 +84,22 @@ template <class R>
 void filter_box(const Stencil& stencil, const Group<R>& group, const Taps<R>& taps,
                 const Tile<R>& in, Vec<R> bias, bool relu, const Tile<R>& out, const Box& box) {
   const Index sy = stencil.stride_y, sx = stencil.stride_x;
+  if (group.lanes == Lanes::kColumns && sx > 1) {
+    // Neighbouring lanes cannot skip columns, so all are filtered and the unwanted ones dropped.
+    Box all = group.narrowed(box);
+    all.columns = {box.columns.begin * sx, (box.columns.end - 1) * sx + 1};
+    Scratch scratch;
+    const Tile<R> wide = scratch.tile<R>(all, group.lanes), plane = out.plane(group.channel);
+    for (Index t = box.frames.begin; t < box.frames.end; ++t) {
+      const Cursor<R> source = group.cursor(in, t, box.rows.begin * sy, all.columns.begin, sy);
+      filter(group.sweep(all), taps, source, bias, relu, group.cursor(wide, t, all));
+      for (Index y = box.rows.begin; y < box.rows.end; ++y) {
+        copy_block<R, R>({wide.at(t, y, all.columns.begin), sx, 1},
+                         {plane.at(t, y, box.columns.begin), 1, 1}, box.columns.size(), 1);
+      }
+    }
+    return;
+  }
   for (Index t = box.frames.begin; t < box.frames.end; ++t) {
     const Cursor<R> source =
         group.cursor(in, t, box.rows.begin * sy, box.columns.begin * sx, sy, sx);

@@ -8,51 +8,104 @@
 namespace pdconv::cpu {
 namespace {
 
+// The inputs that lie `offset` past the multiples of a stride are all reached by the same taps, and
+// to them those are a stencil with no stride.
+struct Phase {
+  Tap offset;
+  Stencil stencil;  // with no readers for the other taps
+  std::vector<TapOrder> orders;
+};
+
+// Without `branches`, all taps make one.
+std::vector<Phase> split_phases(const Stencil& whole, Tap period, int branches) {
+  const auto offset_of = [&](int k) {
+    const auto modulo = [](int i, int n) { return (i % n + n) % n; };
+    return std::pair{modulo(whole.taps[k].y, period.y), modulo(whole.taps[k].x, period.x)};
+  };
+  std::vector<Phase> phases;
+  bool placed[kMaxTaps] = {};
+  for (int first = 0; first < whole.count; ++first) {
+    if (placed[first]) continue;
+    const auto [y, x] = offset_of(first);
+    Phase& phase = phases.emplace_back(Phase{{0, y, x}, whole, {}});
+    phase.stencil.stride_y = phase.stencil.stride_x = 1;
+    for (int k = 0; k < whole.count; ++k) {
+      const bool own = offset_of(k) == offset_of(first);
+      const Tap tap = whole.taps[own ? k : first];
+      phase.stencil.taps[k] = {tap.t, (tap.y - y) / period.y, (tap.x - x) / period.x};
+      phase.stencil.readers[k] = !own ? 0 : branches ? whole.readers[k] : 1;
+      placed[k] |= own;
+    }
+    phase.orders = branch_orders(phase.stencil, std::max(branches, 1), -1);
+  }
+  return phases;
+}
+
 template <class R>
 class Backward {
  public:
-  // `depth` is 2 where the output gradients are themselves computed from a halo of the input.
+  // With `branches`, the output gradients are themselves computed from a halo of the input.
   Backward(int threads, const Stencil& stencil, const DepthwiseParameters<R>& parameters,
-           const BackwardTensors& tensors, std::vector<TapOrder> orders, int depth)
-      : lanes(lanes_for<R>(tensors.x, stencil, orders.size())),
+           const BackwardTensors& tensors, int branches)
+      : lanes(lanes_for<R>(tensors.x, stencil, std::max(branches, 1))),
         stencil_(stencil),
         parameters_(parameters),
         tensors_(tensors),
         reach_(stencil),
-        orders_(std::move(orders)),
-        tiling_(
-            tensors.x, shape(depth), threads,
-            elements(tensors.x) * ((1 + depth) * orders_.size() * stencil.count + 12) / kLanes<R>),
-        gradients_(tiling_.parts(), static_cast<int>(orders_.size()), stencil.count, tensors) {}
+        passes_(std::max(branches, 1)),
+        period_{1, stencil.stride_y, lanes == Lanes::kColumns ? 1 : stencil.stride_x},
+        phases_(split_phases(stencil, period_, branches)),
+        tiling_(tensors.x, shape(branches ? 2 : 1), threads,
+                elements(tensors.x) *
+                    ((branches ? 3 * branches : 2) * stencil.count / (period_.y * 1.0 * period_.x) +
+                     12) /
+                    kLanes<R>),
+        gradients_(tiling_.parts(), passes_, stencil.count, tensors) {}
 
   const Lanes lanes;
 
-  // Each thread makes a `Source(arguments...)`. Its `prepare` gets the output positions, times the
-  // stride, that a tile gathers from, and `reads` tells what that will load. Its `gradient` then
-  // gives a group's tile of them.
+  // Each thread makes a `Source(arguments...)`. Its `prepare` gets the outputs that a tile gathers
+  // from, and `reads` tells what that will load. Its `gradient` then gives a group's tile of them.
   template <class Source, class... Arguments>
   void run(const Arguments&... arguments) {
     const View carried = tensors_.grad_x ? tensors_.carry : View{};
+    const Index sy = stencil_.stride_y, sx = stencil_.stride_x;
+    const auto gathered = [&](const Box& box) {
+      return divided(reach_.reversed().around(box), sy, sx);
+    };
+    const auto writes = [](const Phase& phase) { return phase.orders[0].count > 0; };
+    const bool writes_all =
+        std::count_if(phases_.begin(), phases_.end(), writes) == Index{period_.y} * period_.x;
     parallel_parts(tiling_.parts(), tiling_.size(), [&](int part, Index begin, Index end) {
       Source source(arguments...);
+      Scratch spread;
       Window<R> x(tensors_.x, lanes), carry(carried, lanes), grad_x(tensors_.grad_x, lanes);
       Prefetcher prefetcher(tensors_.x);
       for (Index item = begin; item < end; ++item) {
-        const Box box = tiling_[item], next = tiling_[item + 1];
-        prefetcher.plan({source.reads(reach_.reversed().around(next)),
+        const Box box = tiling_[item], next = tiling_[item + 1], own = divided(box, sy, sx);
+        prefetcher.plan({source.reads(gathered(next)),
                          {tensors_.x, next},
                          {carried, next},
                          {tensors_.grad_x, next}});
         Box padded = box;
         padded.frames = with_replicas(box.frames, tensors_.x.size[kTime], stencil_, reach_);
-        source.prepare(reach_.reversed().around(padded));
+        source.prepare(gathered(padded));
         const Tiles tiles{x.read(box), carry.read(box), grad_x.open(box)};
         for_each_group<R>(lanes, box.channels, [&](const Group<R>& group) {
-          for (const TapOrder& order : orders_) {
-            const Tile<R> grad = source.gradient(group, order.branch);
-            gather(part, group, order, grad, tiles, box, padded.frames);
-            if (tensors_.grad_bias)
-              add_channel_sums(lanes, grad, group.narrowed(box), gradients_.bias(part));
+          for (Index t = box.frames.begin; !writes_all && tiles.grad_x && t < box.frames.end; ++t) {
+            assign(group.sweep(box), group.cursor(tiles.carry, t, box),
+                   group.cursor(tiles.grad_x, t, box));
+          }
+          for (int branch = 0; branch < passes_; ++branch) {
+            Tile<R> grad = source.gradient(group, branch);
+            if (tensors_.grad_bias && !own.empty())
+              add_channel_sums(lanes, grad, group.narrowed(own), gradients_.bias(part));
+            if (period_.x != sx) grad = with_zeros_between(grad.plane(group.channel), spread);
+            const bool first = writes_all && branch == 0;
+            for (const Phase& phase : phases_) {
+              gather(part, group, phase, branch, grad,
+                     {tiles.x, first ? tiles.carry : tiles.grad_x, tiles.grad_x}, padded.frames);
+            }
           }
         });
         grad_x.close();
@@ -72,25 +125,44 @@ class Backward {
     return depthwise_shape<R>(tensors_.x, lanes, wide, 2);
   }
 
-  void gather(int part, const Group<R>& group, const TapOrder& order, const Tile<R>& grad,
-              const Tiles& tiles, const Box& box, Range padded) {
-    const Taps<R> taps(stencil_, order, grad, group, parameters_.weights);
-    Sums<R> sums;
-    std::fill_n(sums.weights, order.count, Vec<R>{});
-    sums.affine = parameters_.affine_of(group);
-    const auto visit = [&](Index t, bool first) {
+  // Neighbouring lanes cannot be in different phases, so along columns a stride of 2 is undone.
+  static Tile<R> with_zeros_between(const Tile<R>& plane, Scratch& scratch) {
+    const Range columns = plane.box.columns;
+    Box box = plane.box;
+    box.columns = {2 * columns.begin - 1, 2 * columns.end};
+    const Tile<R> wide = scratch.tile<R>(box, Lanes::kColumns);
+    clear_tile(wide);
+    if (plane.box.empty()) return wide;
+    for_each_band(plane.box, 1, [&](const Box& row) {
+      R* target = wide.at(row.frames.begin, row.rows.begin, 2 * columns.begin);
+      detail::shuffle_runs<false>(plane.at(row), target, 2, 0, columns.size(), 1);
+    });
+    return wide;
+  }
+
+  void gather(int part, const Group<R>& group, const Phase& phase, int branch, const Tile<R>& grad,
+              Tiles tiles, Range padded) {
+    const TapOrder& order = phase.orders[branch];
+    for (Tile<R>* tile : {&tiles.x, &tiles.carry, &tiles.grad_x}) {
+      if (*tile && is_strided(stencil_)) *tile = every_nth(*tile, period_, phase.offset);
+    }
+    const Box& box = tiles.x.box;
+    if (order.count == 0 || box.empty()) return;
+    const Taps<R> taps(phase.stencil, order, grad, group, parameters_.weights);
+    Sums<R> sums(order.count, parameters_.affine_of(group));
+    const auto visit = [&](Index t, const Tile<R>& addend) {
       const Index real = std::clamp(t, box.frames.begin, box.frames.end - 1);
       const InputCursors<R> inputs{group.cursor(tiles.x, real, box),
-                                   group.cursor(first ? tiles.carry : tiles.grad_x, real, box),
+                                   group.cursor(addend, real, box),
                                    group.cursor(tiles.grad_x, real, box)};
       backpropagate(group.sweep(box), taps, group.cursor(grad, t, box), inputs, sums);
     };
-    for (Index t = box.frames.begin; t < box.frames.end; ++t) visit(t, order.branch == 0);
+    for (Index t = box.frames.begin; t < box.frames.end; ++t) visit(t, tiles.carry);
     for (Index t = padded.begin; t < padded.end; ++t) {
-      if (!box.frames.contains(t)) visit(t, false);
+      if (!box.frames.contains(t)) visit(t, tiles.grad_x);
     }
     for (int i = 0; i < order.count; ++i)
-      gradients_.add_weight(part, group, order.branch, order.index[i], sums.weights[i]);
+      gradients_.add_weight(part, group, branch, order.index[i], sums.weights[i]);
     gradients_.add_affine(part, group, sums.affine);
   }
 
@@ -98,36 +170,26 @@ class Backward {
   const DepthwiseParameters<R>& parameters_;
   const BackwardTensors& tensors_;
   const Reach reach_;
-  const std::vector<TapOrder> orders_;
+  const int passes_;
+  const Tap period_;
+  const std::vector<Phase> phases_;
   const Tiling tiling_;
   ParameterGradients<R> gradients_;
 };
 
-// The gradient that autograd hands over. With a stride, zeros go between its pixels.
+// The gradient that autograd hands over.
 template <class R>
 class StoredGradient {
  public:
-  StoredGradient(const Stencil& stencil, Lanes lanes, const View& grad)
-      : stencil_(stencil), lanes_(lanes), grad_(grad) {}
+  StoredGradient(Lanes lanes, const View& grad) : reader_(grad, lanes), grad_(grad) {}
 
-  Prefetcher::Request reads(const Box& box) const {
-    return {grad_, divided(box, stencil_.stride_y, stencil_.stride_x)};
-  }
-
-  void prepare(const Box& box) {
-    tile_ = scratch_.tile<R>(box, lanes_);
-    if (stencil_.stride_y == 1 && stencil_.stride_x == 1) return load_tile(grad_, tile_);
-    clear_tile(tile_);
-    load_inside(grad_, every_nth(tile_, stencil_.stride_y, stencil_.stride_x));
-  }
-
+  Prefetcher::Request reads(const Box& box) const { return {grad_, box}; }
+  void prepare(const Box& box) { tile_ = reader_.read(box); }
   Tile<R> gradient(const Group<R>&, int) const { return tile_; }
 
  private:
-  const Stencil& stencil_;
-  const Lanes lanes_;
+  Window<R> reader_;
   const View& grad_;
-  Scratch scratch_;
   Tile<R> tile_;
 };
 
@@ -146,14 +208,15 @@ class StatisticsGradient {
         line_(line),
         orders_(branch_orders(stencil, line.rows() / 2, 1)) {}
 
-  Prefetcher::Request reads(const Box& box) const { return {x_, Reach(stencil_).around(box)}; }
+  Prefetcher::Request reads(const Box& box) const {
+    return {x_, Reach(stencil_).around(box, stencil_.stride_y, stencil_.stride_x)};
+  }
 
   void prepare(const Box& box) {
     box_ = box;
-    real_ = divided(box, stencil_.stride_y, stencil_.stride_x).within(outputs_);
+    real_ = box.within(outputs_);
     if (real_.empty()) return;
-    in_ =
-        input_.tile<R>(Reach(stencil_).around(real_, stencil_.stride_y, stencil_.stride_x), lanes_);
+    in_ = input_.tile<R>(reads(real_).box, lanes_);
     load_tile(x_, in_, parameters_.prologue(stencil_));
   }
 
@@ -161,13 +224,13 @@ class StatisticsGradient {
     const Tile<R> tile = output_.tile<R>(group.narrowed(box_), lanes_);
     // All branches and groups write the same pixels, so the others stay zero.
     const bool first = branch == 0 && group.channel == box_.channels.begin;
-    if (first && (real_.pixels() != box_.pixels() || lanes_ == Lanes::kColumns)) clear_tile(tile);
+    if (first && real_.pixels() != box_.pixels()) clear_tile(tile);
     if (real_.empty()) return tile;
     Taps<R> taps(stencil_, orders_[branch], in_, group, parameters_.weights);
     const Vec<R> slope = group.pick(line_.row(2 * branch));
     for (int i = 0; i < taps.order.count; ++i) taps.weights[i] *= slope;
-    filter_box(stencil_, group, taps, in_, group.pick(line_.row(2 * branch + 1)), false,
-               every_nth(tile, stencil_.stride_y, stencil_.stride_x), real_);
+    filter_box(stencil_, group, taps, in_, group.pick(line_.row(2 * branch + 1)), false, tile,
+               real_);
     return tile;
   }
 
@@ -196,9 +259,12 @@ void add_line(int threads, const Matrices<R>& line, const BackwardTensors& tenso
     for (Index item; take(item);) {
       const Box box = tiling[item];
       const Tile<R> in = x.read(box), extra = carry.read(box), out = grad_x.open(box);
-      const R *slope = line.row(0) + box.channels.begin, *offset = line.row(1) + box.channels.begin;
-      const Index runs = planar ? 1 : box.columns.size();
+      const Index runs = planar ? box.channels.size() : box.columns.size();
       const Index length = planar ? box.columns.size() : box.channels.size();
+      const auto step = [&](const Tile<R>& tile) {
+        return !tile ? 0 : planar ? tile.channel : tile.pixel;
+      };
+      const R *slope = line.row(0) + box.channels.begin, *offset = line.row(1) + box.channels.begin;
       for_each_band(box, 1, [&](const Box& row) {
         const R *source = in.at(row), *addend = extra ? extra.at(row) : nullptr;
         R* target = out.at(row);
@@ -206,11 +272,11 @@ void add_line(int threads, const Matrices<R>& line, const BackwardTensors& tenso
           for (Index i = 0; i < length; i += kLanes<R>) {
             const int count = static_cast<int>(std::min<Index>(kLanes<R>, length - i));
             const Vec<R> value = load(source + i, count);
-            const Vec<R> own =
-                planar ? value * *slope + *offset : value * load(slope + i) + load(offset + i);
+            const Vec<R> own = planar ? value * slope[run] + offset[run]
+                                      : value * load(slope + i) + load(offset + i);
             store(target + i, addend ? own + load(addend + i, count) : own, count);
           }
-          source += in.pixel, addend += extra.pixel, target += out.pixel;
+          source += step(in), addend += step(extra), target += step(out);
         }
       });
       grad_x.close();
@@ -234,8 +300,8 @@ void depthwise_backward(int threads, const Stencil& stencil, const View& grad, c
   with_real_type(x.dtype, [&](auto real) {
     using R = decltype(real);
     const DepthwiseParameters<R> parameters(weight, false, {}, affine);
-    Backward<R> backward(threads, stencil, parameters, tensors, {TapOrder(stencil, -1, -1)}, 1);
-    backward.template run<StoredGradient<R>>(stencil, backward.lanes, grad);
+    Backward<R> backward(threads, stencil, parameters, tensors, 0);
+    backward.template run<StoredGradient<R>>(backward.lanes, grad);
   });
 }
 
@@ -268,8 +334,7 @@ void moments_backward(int threads, const Stencil& stencil, const View& grad, con
       if (grad_x) add_line(threads, line, tensors);
       return;
     }
-    Backward<R> backward(threads, stencil, parameters, tensors,
-                         branch_orders(stencil, branches, -1), 2);
+    Backward<R> backward(threads, stencil, parameters, tensors, static_cast<int>(branches));
     backward.template run<StatisticsGradient<R>>(stencil, backward.lanes, x, outputs, parameters,
                                                  line);
   });

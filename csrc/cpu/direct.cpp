@@ -23,7 +23,8 @@ std::optional<Lanes> direct_lanes(const Stencil& stencil, const TapOrder& order,
   const bool rows_suit =
       first.size[kColumn] >= std::min<Index>(first.size[kChannel], kLanes<R> / 2);
   if (all_along(kColumn) && rows_suit) return Lanes::kColumns;
-  if (all_along(kChannel)) return Lanes::kChannels;
+  if (all_along(kChannel) && lanes_for<R>(first, stencil) == Lanes::kChannels)
+    return Lanes::kChannels;
   return {};
 }
 

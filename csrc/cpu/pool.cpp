@@ -39,42 +39,92 @@ PDCONV_INLINE Mask<R> load_bytes(const uint8_t* source, Index stride, int count)
   return __builtin_convertvector(bytes, Mask<R>);
 }
 
-// Calls `body(the window's four places, the pooled value's, the winner's, lanes)` for each vector.
-template <class R, class Body>
+// The four values of a vector's worth of windows, which follow each other along `Along`.
+template <class R, Lanes Along>
+struct Windows {
+  static constexpr int L = kLanes<R>;
+  R* corner;
+  Index row, pixel;
+  int count;
+
+  PDCONV_INLINE void read(Vec<R> (&values)[4]) const {
+    PDCONV_UNROLL
+    for (int y = 0; y < 2; ++y) {
+      Vec<R> pair[2] = {load(place(y, 0), lanes(0)), load(place(y, 1), lanes(1))};
+      if constexpr (Along == Lanes::kColumns) deinterleave<R>(pair);
+      values[2 * y] = pair[0], values[2 * y + 1] = pair[1];
+    }
+  }
+
+  PDCONV_INLINE void write(const Vec<R> (&values)[4]) const {
+    PDCONV_UNROLL
+    for (int y = 0; y < 2; ++y) {
+      Vec<R> pair[2] = {values[2 * y], values[2 * y + 1]};
+      if constexpr (Along == Lanes::kColumns) interleave<R>(pair);
+      store(place(y, 0), pair[0], lanes(0)), store(place(y, 1), pair[1], lanes(1));
+    }
+  }
+
+  PDCONV_INLINE R* place(int y, int half) const {
+    return corner + y * row + half * (Along == Lanes::kColumns ? L : pixel);
+  }
+  PDCONV_INLINE int lanes(int half) const {
+    return Along == Lanes::kColumns ? std::clamp(2 * count - half * L, 0, L) : count;
+  }
+};
+
+// Calls `body(windows, the pooled values' place, the winners', their stride)` for each vector.
+template <Lanes Along, class R, class Body>
 PDCONV_INLINE void for_each_window(const Tile<R> large, const Tile<R> small, const View& winners,
                                    Body&& body) {
+  constexpr bool kPlanar = Along == Lanes::kColumns;
   const Box& box = small.box;
-  const Index channels = box.channels.size(), channel_stride = winners.stride[kChannel];
-  const Index column_stride = winners.stride[kColumn];
+  const Index runs = (kPlanar ? box.channels : box.columns).size();
+  const Index length = (kPlanar ? box.columns : box.channels).size();
+  const Index along = winners.stride[kPlanar ? kColumn : kChannel];
+  const Index across = winners.stride[kPlanar ? kChannel : kColumn];
   for (Index y = box.rows.begin; y < box.rows.end; ++y) {
     R* corner = large.at(0, 2 * y, 2 * box.columns.begin);
     R* value = small.at(0, y, box.columns.begin);
     uint8_t* winner = winners.at<uint8_t>(box.n, box.channels.begin, 0, y, box.columns.begin);
-    const auto visit = [&](Index c, int lanes) PDCONV_INLINE_LAMBDA {
-      R* const places[4] = {corner + c, corner + c + large.pixel, corner + c + large.row,
-                            corner + c + large.row + large.pixel};
-      body(places, value + c, winner + c * channel_stride, lanes);
+    const auto visit = [&](Index i, int lanes) PDCONV_INLINE_LAMBDA {
+      const Windows<R, Along> windows{corner + (kPlanar ? 2 * i : i), large.row, large.pixel,
+                                      lanes};
+      body(windows, value + i, winner + i * along, along);
     };
-
-    for (Index x = box.columns.size(); x > 0; --x) {
-      Index c = 0;
-      for (; c + kLanes<R> <= channels; c += kLanes<R>) visit(c, kLanes<R>);
-      if (c < channels) visit(c, static_cast<int>(channels % kLanes<R>));
-      corner += 2 * large.pixel, value += small.pixel, winner += column_stride;
+    for (Index run = 0; run < runs; ++run) {
+      Index i = 0;
+      for (; i + kLanes<R> <= length; i += kLanes<R>) visit(i, kLanes<R>);
+      if (i < length) visit(i, static_cast<int>(length % kLanes<R>));
+      corner += kPlanar ? large.channel : 2 * large.pixel;
+      value += kPlanar ? small.channel : small.pixel, winner += across;
     }
   }
 }
 
-template <class R>
-Tiling pooled_tiling(int threads, const View& pooled) {
-  return {pooled, depthwise_shape<R>(pooled, Lanes::kChannels, {}, 5), threads, elements(pooled)};
+template <class R, class Body>
+PDCONV_INLINE void for_each_window(const Tile<R>& large, const Tile<R>& small, const View& winners,
+                                   Body&& body) {
+  large.lanes == Lanes::kColumns ? for_each_window<Lanes::kColumns>(large, small, winners, body)
+                                 : for_each_window<Lanes::kChannels>(large, small, winners, body);
 }
 
 template <class R>
-void clear_box(const View& view, const Box& box) {
+Lanes pooled_lanes(const View& pooled) {
+  return is_planar(pooled) && 2 * pooled.size[kColumn] >= kLanes<R> ? Lanes::kColumns
+                                                                    : lanes_for<R>(pooled, {});
+}
+
+template <class R>
+Tiling pooled_tiling(int threads, const View& pooled, Lanes lanes) {
+  return {pooled, depthwise_shape<R>(pooled, lanes, {}, 5), threads, elements(pooled)};
+}
+
+template <class R>
+void clear_box(const View& view, const Box& box, Lanes lanes) {
   if (box.empty()) return;
   Scratch scratch;
-  const Tile<R> zeros = scratch.tile<R>(box);
+  const Tile<R> zeros = scratch.tile<R>(box, lanes);
   clear_tile(zeros);
   store_tile(view, zeros, box);
 }
@@ -83,33 +133,36 @@ void clear_box(const View& view, const Box& box) {
 
 template <class R>
 void pool_tile(const Tile<R>& in, const Tile<R>& out, const View& winners) {
-  const Index stride = winners.stride[kChannel];
-  for_each_window(in, out, winners,
-                  [=](R* const* places, R* value, uint8_t* winner, int lanes) PDCONV_INLINE_LAMBDA {
-                    Vec<R> best = load(places[0], lanes);
-                    Mask<R> index = {};
-                    PDCONV_UNROLL
-                    for (int i = 1; i < 4; ++i) {
-                      const Vec<R> next = load(places[i], lanes);
-                      index = next > best ? Mask<R>{} + i : index, best = next > best ? next : best;
-                      index = next != next ? Mask<R>{} + i : index,
-                      best = next != next ? next : best;
-                    }
-                    store(value, best, lanes);
-                    store_bytes<R>(winner, stride, index, lanes);
-                  });
+  const auto pick = [](const auto& windows, R* value, uint8_t* winner,
+                       Index stride) PDCONV_INLINE_LAMBDA {
+    Vec<R> values[4];
+    windows.read(values);
+    Vec<R> best = values[0];
+    Mask<R> index = {};
+    PDCONV_UNROLL
+    for (int i = 1; i < 4; ++i) {
+      const Vec<R> next = values[i];
+      index = next > best ? Mask<R>{} + i : index, best = next > best ? next : best;
+      index = next != next ? Mask<R>{} + i : index, best = next != next ? next : best;
+    }
+    store(value, best, windows.count);
+    store_bytes<R>(winner, stride, index, windows.count);
+  };
+  for_each_window(in, out, winners, pick);
 }
 
 template <class R>
 void unpool_tile(const Tile<R>& grad, const View& winners, const Tile<R>& out) {
-  const Index stride = winners.stride[kChannel];
-  for_each_window(out, grad, winners,
-                  [=](R* const* places, R* value, uint8_t* winner, int lanes) PDCONV_INLINE_LAMBDA {
-                    const Vec<R> g = load(value, lanes);
-                    const Mask<R> index = load_bytes<R>(winner, stride, lanes);
-                    PDCONV_UNROLL
-                    for (int i = 0; i < 4; ++i) store(places[i], index == i ? g : Vec<R>{}, lanes);
-                  });
+  const auto send = [](const auto& windows, R* value, uint8_t* winner, Index stride)
+                        PDCONV_INLINE_LAMBDA {
+                          const Vec<R> g = load(value, windows.count);
+                          const Mask<R> index = load_bytes<R>(winner, stride, windows.count);
+                          Vec<R> values[4];
+                          PDCONV_UNROLL
+                          for (int i = 0; i < 4; ++i) values[i] = index == i ? g : Vec<R>{};
+                          windows.write(values);
+                        };
+  for_each_window(out, grad, winners, send);
 }
 
 template void pool_tile(const Tile<float>&, const Tile<float>&, const View&);
@@ -120,9 +173,10 @@ template void unpool_tile(const Tile<double>&, const View&, const Tile<double>&)
 void pool_forward(int threads, const View& x, const View& out, const View& winners) {
   with_real_type(x.dtype, [&](auto real) {
     using R = decltype(real);
-    const Tiling tiling = pooled_tiling<R>(threads, out);
+    const Lanes lanes = pooled_lanes<R>(out);
+    const Tiling tiling = pooled_tiling<R>(threads, out, lanes);
     parallel_parts(tiling.parts(), tiling.size(), [&](int, Index begin, Index end) {
-      Window<R> input(x), output(out);
+      Window<R> input(x, lanes), output(out, lanes);
       for (Index item = begin; item < end; ++item) {
         const Box box = tiling[item];
         pool_tile(input.read(unpooled(box)), output.open(box), winners);
@@ -135,9 +189,10 @@ void pool_forward(int threads, const View& x, const View& out, const View& winne
 void pool_backward(int threads, const View& grad, const View& winners, const View& grad_x) {
   with_real_type(grad.dtype, [&](auto real) {
     using R = decltype(real);
-    const Tiling tiling = pooled_tiling<R>(threads, winners);
+    const Lanes lanes = pooled_lanes<R>(winners);
+    const Tiling tiling = pooled_tiling<R>(threads, winners, lanes);
     parallel_parts(tiling.parts(), tiling.size(), [&](int, Index begin, Index end) {
-      Window<R> input(grad), output(grad_x);
+      Window<R> input(grad, lanes), output(grad_x, lanes);
       for (Index item = begin; item < end; ++item) {
         const Box box = tiling[item];
         Box below = unpooled(box), beside = below;
@@ -147,10 +202,10 @@ void pool_backward(int threads, const View& grad, const View& winners, const Vie
         if (box.columns.end == grad.size[kColumn]) {
           beside.columns = {below.columns.end, grad_x.size[kColumn]};
           below.columns.end = beside.columns.end;
-          clear_box<R>(grad_x, beside);
+          clear_box<R>(grad_x, beside, lanes);
         }
         below.rows = {below.rows.end, grad_x.size[kRow]};
-        if (box.rows.end == grad.size[kRow]) clear_box<R>(grad_x, below);
+        if (box.rows.end == grad.size[kRow]) clear_box<R>(grad_x, below, lanes);
       }
     });
   });

@@ -1,4 +1,4 @@
-// The 2x2 max-pool on tiles along channels, alone or as part of the dense stencil.
+// The 2x2 max-pool on tiles, alone or as part of the dense stencil.
 #pragma once
 
 #include "tile.h"

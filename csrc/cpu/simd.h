@@ -107,6 +107,12 @@ namespace detail {
 using Words = VectorOf<uint32_t, kLanes<float>>::type;
 using Shorts = VectorOf<uint16_t, kLanes<float>>::type;
 
+#ifdef __AVX512F__
+PDCONV_INLINE Words lane_numbers() {
+  return Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+}
+#endif
+
 // What a vector of T looks like in memory.
 template <class T>
 using Stored = std::conditional_t<sizeof(T) == 2, Shorts, Vec<RealOf<T>>>;
@@ -115,7 +121,9 @@ template <class T>
 PDCONV_INLINE Vec<RealOf<T>> widen(Stored<T> v) {
   if constexpr (std::is_same_v<T, BFloat16>) {
 #if defined(__AVX512F__)
-    return (Vec<float>)((Words)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)v) << 16);
+    const __m512i places = (__m512i)(lane_numbers() << 16);
+    return (Vec<float>)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, places,
+                                                      _mm512_castsi256_si512((__m256i)v));
 #elif defined(__AVX2__)
     return (Vec<float>)((Words)_mm256_cvtepu16_epi32((__m128i)v) << 16);
 #else
@@ -144,8 +152,23 @@ PDCONV_INLINE Vec<RealOf<T>> widen(Stored<T> v) {
 template <class T>
 PDCONV_INLINE Stored<T> narrow(Vec<RealOf<T>> v) {
   if constexpr (std::is_same_v<T, BFloat16>) {
+#ifdef __AVX512F__
+    // A NaN keeps its upper half, which holds the quiet bit.
+    const __m512i bits = (__m512i)v;
+    const __m512i half =
+        _mm512_mask_blend_epi32(_mm512_test_epi32_mask(bits, _mm512_set1_epi32(1 << 16)),
+                                _mm512_set1_epi32(0x7fff), _mm512_set1_epi32(0x8000));
+    const __m512i rounded =
+        _mm512_mask_add_epi32(bits, _mm512_cmp_ps_mask(v, v, _CMP_ORD_Q), bits, half);
+    const __m512i upper_halves = (__m512i)(lane_numbers() * 0x40004 + 0x30001);
+    Shorts result;
+    const __m512i packed = _mm512_maskz_permutexvar_epi16(~0u, upper_halves, rounded);
+    std::memcpy(&result, &packed, sizeof result);
+    return result;
+#else
     const Words bits = (Words)v, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     return __builtin_convertvector(v == v ? rounded : Words{} + 0x7fc0, Shorts);
+#endif
   } else if constexpr (std::is_same_v<T, Half>) {
 #if defined(__AVX512F__)
     return (Shorts)_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT);
@@ -205,18 +228,45 @@ PDCONV_INLINE Vec<RealOf<T>> load_lanes(const T* source, int begin, int end) {
   return widen<T>(v);
 }
 
+// Lane i of the result is lane I[i] of a and b together.
+template <class R, int... I>
+PDCONV_INLINE Vec<R> shuffle(Vec<R> a, Vec<R> b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, I...);
+#else
+  return __builtin_shuffle(a, b, Mask<R>{I...});
+#endif
+}
+
 // Trades the off-diagonal blocks, S lanes wide, between two rows.
 template <class R, int S, int... I>
 PDCONV_INLINE void trade_blocks(Vec<R>& a, Vec<R>& b, std::integer_sequence<int, I...>) {
   constexpr int L = kLanes<R>;
-#ifdef __clang__
-  const Vec<R> low = __builtin_shufflevector(a, b, (I & S ? L + I - S : I)...);
-  b = __builtin_shufflevector(a, b, (I & S ? L + I : I + S)...);
-#else
-  const Vec<R> low = __builtin_shuffle(a, b, Mask<R>{(I & S ? L + I - S : I)...});
-  b = __builtin_shuffle(a, b, Mask<R>{(I & S ? L + I : I + S)...});
-#endif
+  const Vec<R> low = shuffle<R, (I & S ? L + I - S : I)...>(a, b);
+  b = shuffle<R, (I & S ? L + I : I + S)...>(a, b);
   a = low;
+}
+
+// Reads the vectors as a matrix with rows of W values. Returns vector J of its transpose, of which
+// `partial` has what lies before vector S.
+template <class R, int W, int J, int S = 1, int C, int... I>
+PDCONV_INLINE Vec<R> transposed_part(const Vec<R> (&v)[C], Vec<R> partial,
+                                     std::integer_sequence<int, I...> lanes) {
+  constexpr int L = kLanes<R>, H = C * L / W;
+  constexpr auto lane = [](int i) {
+    const int from = (J * L + i) % H * W + (J * L + i) / H;
+    return from / L == S ? L + from % L : S == 1 && from < L ? from : i;
+  };
+  partial = shuffle<R, lane(I)...>(partial, v[S]);
+  if constexpr (S + 1 < C) return transposed_part<R, W, J, S + 1>(v, partial, lanes);
+  return partial;
+}
+
+template <class R, int W, int C, int... J>
+PDCONV_INLINE void transpose_narrow(Vec<R> (&v)[C], std::integer_sequence<int, J...>) {
+  const Vec<R> parts[C] = {
+      transposed_part<R, W, J>(v, v[0], std::make_integer_sequence<int, kLanes<R>>{})...};
+  ((v[J] = parts[J]), ...);
 }
 
 }  // namespace detail
@@ -307,6 +357,17 @@ PDCONV_INLINE void transpose(Vec<R> (&rows)[kLanes<R>]) {
     detail::trade_blocks<R, S>(rows[i], rows[i + S], std::make_integer_sequence<int, kLanes<R>>{});
   }
   if constexpr (2 * S < kLanes<R>) transpose<R, 2 * S>(rows);
+}
+
+// From pixels of C channels each to a vector for each channel, and back.
+template <class R, int C>
+PDCONV_INLINE void deinterleave(Vec<R> (&v)[C]) {
+  detail::transpose_narrow<R, C>(v, std::make_integer_sequence<int, C>{});
+}
+
+template <class R, int C>
+PDCONV_INLINE void interleave(Vec<R> (&v)[C]) {
+  detail::transpose_narrow<R, kLanes<R>>(v, std::make_integer_sequence<int, C>{});
 }
 
 // Calls `body(T{})` with the type T that `dtype` names, among those that are summed as R.

@@ -7,6 +7,8 @@ namespace {
 
 // The most taps whose weights and sums stay in registers. More take another pass.
 constexpr int kTapsAtOnce = 9;
+// A shorter one would not repay its start.
+constexpr int kShortestStrip = 6;
 
 template <int K = kTapsAtOnce, class Body>
 PDCONV_INLINE void with_count(int count, Body&& body) {
@@ -48,7 +50,7 @@ PDCONV_INLINE void gather(const Sweep sweep, const Index* tap_offsets, const Cur
       Vec<R> window[K];
       PDCONV_UNROLL
       for (int k = 0; k < K; ++k)
-        window[k] = load(source + offsets[k]), keep_in_register(window[k]);
+        window[k] = load(source + offsets[k], lanes), keep_in_register(window[k]);
       body(window, lanes);
       source += in.step;
     });
@@ -82,6 +84,9 @@ PDCONV_INLINE int slide_grids(const Sweep& sweep, const Taps<R>& taps, Cursor<R>
                               Body&& body) {
   const TapOrder& order = taps.order;
   if (!order.grids || taps.offsets[7] - taps.offsets[4] != order.dilations[0] * in.step) return 0;
+  if (sweep.last_lanes != sweep.lanes ||
+      sweep.vectors < kShortestStrip * order.dilations[order.grids - 1])
+    return 0;
   const LaneMask<R> lanes{0, sweep.lanes};
   Strip<R> strip{nullptr, 0, 0, {}, {lanes, lanes, lanes}};
   for_each_run(sweep, order.grids * work, [&](Index row) {
@@ -159,6 +164,19 @@ void backpropagate(const Sweep& sweep, const Taps<R>& taps, Cursor<R> grad,
 }
 
 template <class R>
+void assign(const Sweep& sweep, Cursor<R> in, Cursor<R> out) {
+  const LaneMask<R> last{0, sweep.last_lanes};
+  for_each_run(sweep, 2, [&](Index row) {
+    const R* source = in.at_row(row).data;
+    R* target = out.at_row(row).data;
+    along_run(sweep, last, [&](const auto& lanes) PDCONV_INLINE_LAMBDA {
+      store(target, in.data ? load(source, lanes) : Vec<R>{}, lanes);
+      source += in.step, target += out.step;
+    });
+  });
+}
+
+template <class R>
 Vec<R> sum(const Sweep& sweep, Cursor<R> in) {
   return sum_terms(sweep, in, [](Vec<R> v, const auto&) { return v; });
 }
@@ -175,6 +193,7 @@ Vec<R> sum_of_squares(const Sweep& sweep, Cursor<R> in, Vec<R> centre) {
   template void filter(const Sweep&, const Taps<R>&, Cursor<R>, Vec<R>, bool, Cursor<R>);      \
   template void backpropagate(const Sweep&, const Taps<R>&, Cursor<R>, const InputCursors<R>&, \
                               Sums<R>&);                                                       \
+  template void assign(const Sweep&, Cursor<R>, Cursor<R>);                                    \
   template Vec<R> sum(const Sweep&, Cursor<R>);                                                \
   template Vec<R> sum_of_squares(const Sweep&, Cursor<R>, Vec<R>);
 PDCONV_INSTANTIATE(float)

@@ -29,7 +29,8 @@ struct Group {
                    Index stride_x = 1) const {
     if (!tile) return {};
     const Index step = lanes == Lanes::kChannels ? tile.pixel * stride_x : kLanes<R>;
-    return {tile.at(t, y, x) + (channel - tile.box.channels.begin), step, tile.row * stride_y};
+    return {tile.at(t, y, x) + (channel - tile.box.channels.begin) * tile.channel, step,
+            tile.row * stride_y};
   }
   Cursor<R> cursor(const Tile<R>& tile, Index t, const Box& box) const {
     return cursor(tile, t, box.rows.begin, box.columns.begin);
@@ -81,7 +82,7 @@ struct Taps {
   }
 };
 
-// out = relu?(bias + sum over taps of weight * in[offset]). Vectors of `in` may overhang.
+// out = relu?(bias + sum over taps of weight * in[offset]).
 template <class R>
 void filter(const Sweep& sweep, const Taps<R>& taps, Cursor<R> in, Vec<R> bias, bool relu,
             Cursor<R> out);
@@ -90,12 +91,20 @@ template <class R>
 struct Sums {
   Vec<R> weights[TapOrder::kMost];
   AffineSums<R> affine;
+
+  Sums(int count, const AffineSums<R>& start) : affine(start) {
+    std::fill_n(weights, count, Vec<R>{});
+  }
 };
 
 // The backward of `filter` at its input pixels, with `taps` reversed: all gradients in one pass.
 template <class R>
 void backpropagate(const Sweep& sweep, const Taps<R>& taps, Cursor<R> grad,
                    const InputCursors<R>& inputs, Sums<R>& sums);
+
+// out = in, or zero if that is absent.
+template <class R>
+void assign(const Sweep& sweep, Cursor<R> in, Cursor<R> out);
 
 // By lane, the sum of the values, and that of their squared distances from `centre`.
 template <class R>

@@ -2,6 +2,8 @@
 
 #include <vector>
 
+#include "copy.h"
+
 namespace pdconv::cpu {
 namespace {
 
@@ -25,18 +27,7 @@ struct Patch {
   Index channels, rows, columns;
 };
 
-template <bool Load, class T, class R>
-PDCONV_INLINE void move_run(T* tensor, R* tile, Index count) {
-  constexpr int L = kLanes<R>;
-  Index i = 0;
-  for (; i + L <= count; i += L)
-    Load ? store(tile + i, load(tensor + i)) : store(tensor + i, load(tile + i));
-  if (const int rest = static_cast<int>(count - i)) {
-    Load ? store(tile + i, load(tensor + i, rest)) : store(tensor + i, load(tile + i), rest);
-  }
-}
-
-// Planar memory against a tile along channels, a square of lanes at a time.
+// Planar memory against a tile along channels, a square of lanes at a time. A square may span rows.
 template <bool Load, class T, class R>
 void move_transposed(const Patch<T, R>& p) {
   constexpr int L = kLanes<R>;
@@ -81,46 +72,55 @@ void move_transposed(const Patch<T, R>& p) {
   }
 }
 
-// A load also writes zeros up to a whole vector after each pixel's or row's values.
+// Calls `body(the tensor's row, the tile's)`.
+template <class T, class R, class Body>
+PDCONV_INLINE void for_each_row(const Patch<T, R>& p, Body&& body) {
+  for (Index y = 0; y < p.rows; ++y) body(p.tensor + y * p.row_stride, p.tile + y * p.row);
+}
+
+template <bool Load, class T, class R>
+void move_rows(Patch<T, R> p, Index tile_channel) {
+  if (p.row_stride == p.columns * p.column_stride && p.row == p.columns * p.pixel) {
+    p.columns *= std::exchange(p.rows, 1);
+  }
+  for_each_row(p, [&](T* tensor, R* tile) {
+    const Block<T> stored{tensor, p.column_stride, p.channel_stride};
+    const Block<R> cached{tile, p.pixel, tile_channel};
+    Load ? copy_block(stored, cached, p.columns, p.channels)
+         : copy_block(cached, stored, p.columns, p.channels);
+  });
+}
+
+// For a tile along channels. A load also writes zeros up to a whole vector after each pixel.
 template <bool Load, class T, class R>
 void move(const Patch<T, R> p) {
   const bool planar = p.column_stride == 1 || (p.columns == 1 && p.row_stride == 1);
-  const bool adjacent_channels = p.channel_stride == 1 || p.channels == 1;
-  if (adjacent_channels && p.pixel == p.channels &&
-      (p.column_stride == p.pixel || p.columns == 1)) {
-    for (Index y = 0; y < p.rows; ++y) {
-      move_run<Load>(p.tensor + y * p.row_stride, p.tile + y * p.row, p.columns * p.pixel);
-    }
-  } else if (adjacent_channels) {
-    for (Index y = 0; y < p.rows; ++y) {
-      T* tensor = p.tensor + y * p.row_stride;
-      R* tile = p.tile + y * p.row;
-      for (Index x = 0; x < p.columns; ++x) {
-        move_run<Load>(tensor + x * p.column_stride, tile + x * p.pixel, p.channels);
-      }
-    }
-  } else if (planar) {
+  if (p.channel_stride == 1 || p.channels == 1) {
+    const bool gapless = p.pixel == p.channels && p.column_stride == p.pixel;
+    const Index runs = gapless ? 1 : p.columns, length = p.channels * (gapless ? p.columns : 1);
+    for_each_row(p, [&](T* tensor, R* tile) PDCONV_INLINE_LAMBDA {
+      Load ? detail::copy_runs<true>(tensor, p.column_stride, tile, p.pixel, runs, length)
+           : detail::copy_runs<false>(tile, p.pixel, tensor, p.column_stride, runs, length);
+    });
+  } else if (planar && (p.pixel != p.channels || p.pixel > kMostShuffledChannels)) {
     move_transposed<Load>(p);
-  } else {
-    // Also the gradient of a sum, which is one value expanded with strides of zero.
-    for (Index y = 0; y < p.rows; ++y) {
-      for (Index x = 0; x < p.columns; ++x) {
-        T* tensor = p.tensor + y * p.row_stride + x * p.column_stride;
-        R* tile = p.tile + y * p.row + x * p.pixel;
+  } else if (Load && p.channel_stride == 0) {
+    // The gradient of a sum is one value, expanded.
+    for_each_row(p, [&](T* tensor, R* tile) {
+      for (Index x = 0; x < p.columns; ++x, tensor += p.column_stride, tile += p.pixel) {
         for (Index c = 0; c < p.channels; c += kLanes<R>) {
           const int count = static_cast<int>(std::min<Index>(kLanes<R>, p.channels - c));
-          if (Load && p.channel_stride == 0) {
-            store(tile + c, first_lanes<R>(count) ? splat(load_scalar(tensor)) : Vec<R>{});
-            continue;
-          }
-          if (Load) store(tile + c, Vec<R>{});
-          for (Index i = c; i < c + count; ++i) {
-            T* element = tensor + i * p.channel_stride;
-            Load ? void(tile[i] = load_scalar(element)) : store_scalar(element, tile[i]);
-          }
+          store(tile + c, first_lanes<R>(count) ? splat(load_scalar(tensor)) : Vec<R>{});
         }
       }
-    }
+    });
+  } else {
+    const Index last = (p.channels - 1) / kLanes<R> * kLanes<R>;
+    for_each_row(p, [&](T*, R* tile) {
+      for (Index x = 0; Load && p.pixel > p.channels && x < p.columns; ++x)
+        store(tile + x * p.pixel + last, Vec<R>{});
+    });
+    move_rows<Load>(p, 1);
   }
 }
 
@@ -130,10 +130,17 @@ void move_frame(const View& view, const Tile<R>& tile, const Box& box, Index t, 
   with_storage_type<R>(view.dtype, [&](auto element) {
     using T = decltype(element);
     const Index y = box.rows.begin, x = box.columns.begin;
-    move<Load>(Patch<T, R>{view.at<T>(box.n, box.channels.begin, source, y, x),
-                           view.stride[kChannel], view.stride[kRow], view.stride[kColumn],
-                           tile.at(t, y, x), tile.row, tile.pixel, box.channels.size(),
-                           box.rows.size(), box.columns.size()});
+    const Patch<T, R> patch{view.at<T>(box.n, box.channels.begin, source, y, x),
+                            view.stride[kChannel],
+                            view.stride[kRow],
+                            view.stride[kColumn],
+                            tile.at(t, y, x),
+                            tile.row,
+                            tile.pixel,
+                            box.channels.size(),
+                            box.rows.size(),
+                            box.columns.size()};
+    tile.lanes == Lanes::kColumns ? move_rows<Load>(patch, tile.channel) : move<Load>(patch);
   });
 }
 
@@ -168,6 +175,22 @@ void apply_prologue(const Tile<R>& tile, const Box& box, Index t, const Prologue
   if (prologue.relu) change_frame(tile, box, t, [](Vec<R> v, Index) { return relu(v); });
 }
 
+// Zeroes frame `t` but for the rows and columns of `inside`.
+template <class R>
+void clear_around(const Tile<R>& tile, const Box& inside, Index t) {
+  const Box& box = tile.box;
+  const Index left = (inside.columns.begin - box.columns.begin) * tile.pixel;
+  const Index right = left + inside.columns.size() * tile.pixel;
+  R* row = tile.at(t, box.rows.begin, box.columns.begin);
+  for (Index y = box.rows.begin; y < box.rows.end; ++y, row += tile.row) {
+    if (inside.rows.contains(y)) {
+      zero(row, left), zero(row + right, tile.row - right);
+    } else {
+      zero(row, tile.row);
+    }
+  }
+}
+
 }  // namespace
 
 Scratch::Scratch() {
@@ -195,25 +218,23 @@ void load_tile(const View& view, const Tile<R>& tile, const Prologue<R>& prologu
   const Box& box = tile.box;
   const Box inside = box.within(view);
   const Index length = view.size[kTime];
-  const Index left = (inside.columns.begin - box.columns.begin) * tile.pixel;
-  const Index right = left + inside.columns.size() * tile.pixel;
-  const bool has_border = inside.pixels() != box.pixels() || tile.pixel == 1;
+  const bool planar = tile.lanes == Lanes::kColumns;
+  const Index planes = planar ? box.channels.size() : 1;
+  // Short rows are quicker to clear whole than to find the ends of.
+  const bool cleared = planar && tile.row <= 3 * kLanes<R>;
+  if (cleared) clear_tile(tile);
+  const bool bordered = !cleared && (planar || inside.pixels() != box.pixels());
+  const auto plane = [&](Index i) { return planar ? tile.plane(box.channels.begin + i) : tile; };
   for (Index t = box.frames.begin; t < box.frames.end; ++t) {
     const Index source = prologue.replicate_time ? std::clamp<Index>(t, 0, length - 1) : t;
-    R* frame = tile.at(t, box.rows.begin, box.columns.begin);
-    if (source < 0 || source >= length || inside.rows.empty() || inside.columns.empty()) {
-      zero(frame, box.rows.size() * tile.row);
-      continue;
-    }
-    for (Index y = box.rows.begin; has_border && y < box.rows.end; ++y, frame += tile.row) {
-      if (inside.rows.contains(y)) {
-        zero(frame, left), zero(frame + right, tile.row - right);
-      } else {
-        zero(frame, tile.row);
-      }
-    }
+    const bool outside =
+        source < 0 || source >= length || inside.rows.empty() || inside.columns.empty();
+    for (Index i = 0; bordered && i < planes; ++i)
+      clear_around(plane(i), outside ? Box{} : inside, t);
+    if (outside) continue;
     move_frame<true>(view, tile, inside, t, source);
-    apply_prologue(tile, inside, t, prologue);
+    for (Index i = 0; (prologue.scale || prologue.relu) && i < planes; ++i)
+      apply_prologue(plane(i), inside.with_channels(plane(i).box.channels), t, prologue);
   }
 }
 
@@ -234,7 +255,9 @@ void store_tile(const View& view, const Tile<R>& tile, const Box& box) {
 
 template <class R>
 void clear_tile(const Tile<R>& tile) {
-  zero(tile.data, tile.frame * tile.box.frames.size());
+  const bool planar = tile.lanes == Lanes::kColumns;
+  zero(tile.data,
+       planar ? tile.channel * tile.box.channels.size() : tile.frame * tile.box.frames.size());
 }
 
 #define PDCONV_INSTANTIATE(R)                                               \

@@ -9,14 +9,16 @@
 
 namespace pdconv::cpu {
 
-// What a vector's lanes run along. A tile along columns holds one channel.
+// What a vector's lanes run along. A tile along columns has a plane for each channel.
 enum class Lanes { kChannels, kColumns };
 
 template <class R>
 struct Tile {
-  R* data = nullptr;  // the box's first element; channels are adjacent
+  R* data = nullptr;  // the box's first element
   Index frame = 0, row = 0, pixel = 0;
   Box box;
+  Index channel = 1;
+  Lanes lanes = Lanes::kChannels;
 
   explicit operator bool() const { return data != nullptr; }
 
@@ -28,10 +30,21 @@ struct Tile {
   R* at(const Box& part) const {
     return at(part.frames.begin, part.rows.begin, part.columns.begin);
   }
-  Tile part(const Box& inner) const { return {at(inner), frame, row, pixel, inner}; }
-  // For products, which take a start of their own: the same memory in longer steps.
+  Tile part(const Box& inner) const {
+    return {at(inner), frame, row, pixel, inner, channel, lanes};
+  }
+  Tile plane(Index c) const {
+    return {data + (c - box.channels.begin) * channel,
+            frame,
+            row,
+            pixel,
+            box.with_channels({c, c + 1}),
+            channel,
+            lanes};
+  }
+  // The same memory in longer steps.
   Tile stepping(Index rows, Index columns) const {
-    return {data, frame, row * rows, pixel * columns, box};
+    return {data, frame, row * rows, pixel * columns, box, channel, lanes};
   }
   Index offset(const Tap& tap) const { return tap.t * frame + tap.y * row + tap.x * pixel; }
 
@@ -54,16 +67,20 @@ class Scratch {
 
   template <class R>
   Tile<R> tile(const Box& box, Index pixel) {
-    // The slack lets a row's last vector overhang.
-    const Index columns = box.columns.size();
-    const Index row = pixel == 1 ? round_up(columns, kLanes<R>) + kLanes<R> : columns * pixel;
-    const Index frame = row * box.rows.size();
+    const Index row = box.columns.size() * pixel, frame = row * box.rows.size();
     return {reserve<R>(frame * box.frames.size()), frame, row, pixel, box};
   }
 
   template <class R>
+  Tile<R> planes(const Box& box, Index row) {
+    const Index frame = row * box.rows.size(), plane = pitch_for<R>(frame * box.frames.size());
+    return {reserve<R>(plane * box.channels.size()), frame, row, 1, box, plane, Lanes::kColumns};
+  }
+
+  template <class R>
   Tile<R> tile(const Box& box, Lanes lanes = Lanes::kChannels) {
-    return tile<R>(box, lanes == Lanes::kColumns ? 1 : pitch_for<R>(box.channels.size()));
+    return lanes == Lanes::kColumns ? planes<R>(box, round_up(box.columns.size(), kLanes<R>))
+                                    : tile<R>(box, pitch_for<R>(box.channels.size()));
   }
 
  private:
@@ -97,16 +114,22 @@ void store_tile(const View& view, const Tile<R>& tile, const Box& box);
 template <class R>
 void clear_tile(const Tile<R>& tile);
 
-// The pixels of `tile` at multiples of the strides, as a tile in coordinates divided by them.
+// The pixels of `tile` that lie `phase` past multiples of `period`, in coordinates divided by that.
 template <class R>
-Tile<R> every_nth(const Tile<R>& tile, Index stride_y, Index stride_x) {
-  const Box box = divided(tile.box, stride_y, stride_x);
-  if (box.empty()) return {tile.data, 0, 0, 0, box};
-  return {tile.at(box.frames.begin, box.rows.begin * stride_y, box.columns.begin * stride_x),
-          tile.frame, tile.row * stride_y, tile.pixel * stride_x, box};
+Tile<R> every_nth(Tile<R> tile, Tap period, Tap phase) {
+  Box box = tile.box;
+  box.rows = {box.rows.begin - phase.y, box.rows.end - phase.y};
+  box.columns = {box.columns.begin - phase.x, box.columns.end - phase.x};
+  box = divided(box, period.y, period.x);
+  if (tile && !box.empty()) {
+    tile.data = tile.at(box.frames.begin, box.rows.begin * period.y + phase.y,
+                        box.columns.begin * period.x + phase.x);
+  }
+  tile.box = box;
+  return tile.stepping(period.y, period.x);
 }
 
-// A box inside a tensor: its own memory where that can serve as a tile, and a copy otherwise.
+// A box of a tensor: its own memory where that can serve as a tile, and a copy otherwise.
 // Vectors must not overhang it.
 template <class R>
 class Window {
@@ -125,12 +148,19 @@ class Window {
     if (!direct_) return tile_ = scratch_.tile<R>(box, lanes_);
     R* data =
         view_.at<R>(box.n, box.channels.begin, box.frames.begin, box.rows.begin, box.columns.begin);
-    const Index pixel = lanes_ == Lanes::kColumns ? 1 : view_.stride[kColumn];
-    return tile_ = {data, view_.stride[kTime], view_.stride[kRow], pixel, box};
+    const bool planar = lanes_ == Lanes::kColumns;
+    const Index pixel = planar ? 1 : view_.stride[kColumn],
+                channel = planar ? view_.stride[kChannel] : 1;
+    return tile_ = {data, view_.stride[kTime], view_.stride[kRow], pixel, box, channel, lanes_};
   }
 
-  Tile<R> read(const Box& box) {
-    if (open(box) && !direct_) load_tile(view_, tile_);
+  // The box may reach past the edges.
+  Tile<R> read(const Box& box, const Prologue<R>& prologue = {}) {
+    const bool as_stored =
+        !prologue.scale && !prologue.relu && box.within(view_).pixels() == box.pixels();
+    if (!view_ || (direct_ && as_stored && !box.empty())) return open(box);
+    tile_ = scratch_.tile<R>(box, lanes_);
+    load_tile(view_, tile_, prologue);
     return tile_;
   }
 

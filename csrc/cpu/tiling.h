@@ -20,6 +20,10 @@ struct Range {
   }
 };
 
+inline Range overlap(Range a, Range b) {
+  return {std::max(a.begin, b.begin), std::min(a.end, b.end)};
+}
+
 // Part of one sample. It may reach past the edges.
 struct Box {
   Index n = 0;
@@ -31,7 +35,8 @@ struct Box {
     return {n, channels, frames.within(view.size[kTime]), rows.within(view.size[kRow]),
             columns.within(view.size[kColumn])};
   }
-  Box with_channels(Index count) const { return {n, {0, count}, frames, rows, columns}; }
+  Box with_channels(Range others) const { return {n, others, frames, rows, columns}; }
+  Box with_channels(Index count) const { return with_channels({0, count}); }
 };
 
 // The positions that, times the strides, lie in `box`.

@@ -122,11 +122,11 @@ def round_keeping_sum(weight: Tensor, dtype: torch.dtype) -> Tensor:
     if weight.dtype == dtype or weight.shape[-1] == 1:
         return weight.to(dtype)
     exact, limits = weight.detach(), torch.finfo(dtype)
-    largest = exact.abs().amax(-1, keepdim=True).clamp_min(max(limits.smallest_normal, 1e-30))
-    # The margin leaves room for a largest tap that is rounded up past a power of two.
-    spacing = torch.exp2(torch.log2(largest * (1 + limits.eps)).floor()) * limits.eps
-    sums = (exact.cumsum(-1) / spacing).round() * spacing
-    rounded = sums - F.pad(sums[..., :-1], (1, 0))
+    largest = exact.abs().amax(-1, keepdim=True).clamp_min(limits.smallest_normal)
+    # Adding a number whose last bit is worth that spacing rounds to it. The margin leaves room
+    # for a largest tap that is rounded up past a power of two.
+    offset = largest * ((1 + limits.eps) * limits.eps / torch.finfo(weight.dtype).eps)
+    rounded = (exact.cumsum(-1) + offset).diff(prepend=offset)
     return (rounded + (weight - exact) if weight.requires_grad else rounded).to(dtype)
 
 

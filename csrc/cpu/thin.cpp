@@ -1,0 +1,265 @@
+// All of a box's tiles have the row length of the one with the halo. A frame is then one long run
+// however short its rows are, and what lands between the rows is ignored.
+#include "thin.h"
+
+#include "copy.h"
+#include "depthwise.h"
+
+namespace pdconv::cpu {
+namespace {
+
+// The most planes in a tile. Wider layers take several turns.
+constexpr Index kMostPlanes = 16;
+
+// How many channels a group has, in the tensor that a pass reads and in the one that it writes.
+struct Grouping {
+  Index sources, results;
+
+  // Calls `body` with each run of the sources that `channels` of the result depend on.
+  template <class Body>
+  void for_each_turn(Range channels, Body&& body) const {
+    const Index end = ceil_div(channels.end, results) * sources;
+    for (Index c = channels.begin / results * sources; c < end; c += kMostPlanes) {
+      body(Range{c, std::min(c + kMostPlanes, end)});
+    }
+  }
+
+  // Calls `body(sources, results)` with each group's share of these.
+  template <class Body>
+  void for_each_group(Range all_sources, Range all_results, Body&& body) const {
+    for (Index g = all_sources.begin / sources; g * sources < all_sources.end; ++g) {
+      body(overlap(all_sources, {g * sources, (g + 1) * sources}),
+           overlap(all_results, {g * results, (g + 1) * results}));
+    }
+  }
+};
+
+template <class R>
+Tiling thin_tiling(int threads, const Stencil& stencil, const View& result, const View& source,
+                   const Grouping& grouping) {
+  const Index channels = std::min(result.size[kChannel], kMostPlanes);
+  const Index planes = 2 * channels + std::min(source.size[kChannel], kMostPlanes) + 8;
+  const TileShape shape{channels, planes * Index{sizeof(R)}, Reach(stencil).halo()};
+  return {result, shape, threads,
+          elements(result) * (grouping.sources * stencil.count + 8) / kLanes<R>};
+}
+
+// The values from the first of a frame of `box` to its last.
+template <class R>
+Index run_length(const Tile<R>& tile, const Box& box) {
+  return (box.rows.size() - 1) * tile.row + box.columns.size();
+}
+
+// tile = combine(tile, other) over whole planes, for tiles of the same shape.
+template <class R, class Combine>
+void combine_planes(const Tile<R>& tile, const Tile<R>& other, Combine&& combine) {
+  const Index count = tile.box.channels.size() * tile.channel;
+  for (Index i = 0; i < count; i += kLanes<R>) {
+    store(tile.data + i, combine(load(tile.data + i), load(other.data + i)));
+  }
+}
+
+template <class R>
+void gate(const Tile<R>& grad, const Tile<R>& relu_out) {
+  combine_planes(grad, relu_out, [](Vec<R> g, Vec<R> y) { return relu_gradient(g, y); });
+}
+
+// The weights are the product's A, and the planes its B.
+template <class R>
+void forward(int threads, const Stencil& stencil, const View& x, const View& weight,
+             const View& bias, const View& residual, bool relu_input, bool relu, const View& out) {
+  const Index inputs = weight.size[1], taps = stencil.count;
+  const Grouping grouping{inputs, weight.size[0] * inputs / x.size[kChannel]};
+  const Tiling tiling = thin_tiling<R>(threads, stencil, out, x, grouping);
+  const Reach reach(stencil);
+  parallel_claims(tiling.parts(), tiling.size(), [&](auto&& take) {
+    Scratch input, output;
+    Term terms[kMaxTaps];
+    for (Index item; take(item);) {
+      const Box box = tiling[item], needed = reach.around(box);
+      const Tile<R> result = output.planes<R>(box, needed.columns.size());
+      for (Index o = box.channels.begin; o < box.channels.end; ++o) {
+        std::fill_n(result.plane(o).data, result.channel, bias ? bias.at<R>()[o] : R{0});
+      }
+      grouping.for_each_turn(box.channels, [&](Range channels) {
+        const Tile<R> in = input.planes<R>(needed.with_channels(channels), result.row);
+        load_tile(x, in, {stencil.replicate_time, nullptr, nullptr, relu_input});
+        for (int k = 0; k < taps; ++k) terms[k] = {k, in.offset(stencil.taps[k])};
+        grouping.for_each_group(channels, box.channels, [&](Range sources, Range results) {
+          Product<R> p;
+          p.rows = results.size(), p.columns = run_length(in, box), p.depth = sources.size();
+          p.a = weight.at<R>(results.begin, sources.begin % inputs);
+          p.a_row = inputs * taps, p.a_depth = taps;
+          p.b_depth = in.channel, p.c_row = p.addend_row = result.channel;
+          p.terms = terms, p.term_count = taps;
+          for (Index t = box.frames.begin; t < box.frames.end; ++t) {
+            p.b = in.plane(sources.begin).at(t, box.rows.begin, box.columns.begin);
+            p.addend = p.c = result.plane(results.begin).at(t, box.rows.begin, box.columns.begin);
+            multiply(p);
+          }
+        });
+      });
+      if (relu) combine_planes(result, result, [](Vec<R> y, Vec<R>) { return cpu::relu(y); });
+      if (residual) {
+        const Tile<R> addend = input.planes<R>(box, result.row);
+        load_tile(residual, addend);
+        combine_planes(result, addend, std::plus<>());
+      }
+      store_tile(out, result, box);
+    }
+  });
+}
+
+// Each pair of an output and an input channel is a channel of a depthwise stencil.
+template <class R>
+void backward(int threads, const Stencil& stencil, const View& grad, const View& x,
+              const View& weight, bool relu_input, const View& relu_out, const View& grad_x,
+              const View& grad_weight, const View& grad_bias) {
+  const Index outputs = weight.size[0], inputs = weight.size[1], pairs = outputs * inputs;
+  const Grouping grouping{pairs / x.size[kChannel], inputs};
+  const View by_pair{
+      weight.data, weight.dtype, {pairs, stencil.count, 1, 1, 1}, {stencil.count, 1}};
+  const Matrices<R> weights(by_pair, 1, 0);
+  const Tiling tiling = thin_tiling<R>(threads, stencil, x, grad, grouping);
+  const Reach reach(stencil);
+  const TapOrder order(stencil, -1, -1);
+  Totals totals(tiling.parts(), stencil.count + 1, pairs);
+  parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
+    Scratch input, output, gradient, rectified;
+    for (Index item = begin; item < end; ++item) {
+      const Box box = tiling[item];
+      Box padded = box;
+      padded.frames = with_replicas(box.frames, x.size[kTime], stencil, reach);
+      const Box needed = reach.reversed().around(padded);
+      const Tile<R> in = input.planes<R>(box, needed.columns.size());
+      const Tile<R> result = grad_x ? output.planes<R>(box, in.row) : Tile<R>{};
+      load_tile(x, in, {false, nullptr, nullptr, relu_input});
+      if (result) clear_tile(result);
+      Box run = box;
+      run.rows.end = run.rows.begin + 1, run.columns.end = run.columns.begin + run_length(in, box);
+      const auto visit = [&](const Tile<R>& g, Index o, Index c) {
+        const Group<R> pair{Lanes::kColumns, o * inputs + c % inputs, 1};
+        const Group<R> from{Lanes::kColumns, o, 1}, to{Lanes::kColumns, c, 1};
+        const Taps<R> taps(stencil, order, g, pair, weights);
+        Sums<R> sums(order.count, {});
+        for (Index t = padded.frames.begin; t < padded.frames.end; ++t) {
+          const Index real = std::clamp(t, box.frames.begin, box.frames.end - 1);
+          const Cursor<R> total = to.cursor(result, real, box);
+          backpropagate(to.sweep(run), taps, from.cursor(g, t, box),
+                        {to.cursor(in, real, box), total, total}, sums);
+        }
+        for (int i = 0; i < order.count; ++i) {
+          if (order.index[i] >= 0) pair.add(sums.weights[i], totals.row(part, order.index[i]));
+        }
+        if (grad_bias && c % inputs == 0)
+          add_channel_sums(Lanes::kColumns, g, from.narrowed(box), totals.row(part, stencil.count));
+      };
+      grouping.for_each_turn(box.channels, [&](Range channels) {
+        const Tile<R> g = gradient.planes<R>(needed.with_channels(channels), in.row);
+        load_tile(grad, g);
+        if (relu_out) {
+          const Tile<R> y = rectified.planes<R>(g.box, g.row);
+          load_tile(relu_out, y);
+          gate(g, y);
+        }
+        grouping.for_each_group(channels, box.channels, [&](Range sources, Range results) {
+          for (Index c = results.begin; c < results.end; ++c) {
+            for (Index o = sources.begin; o < sources.end; ++o) visit(g, o, c);
+          }
+        });
+      });
+      if (result && relu_input) gate(result, in);
+      if (result) store_tile(grad_x, result, box);
+    }
+  });
+  for (int k = 0; grad_weight && k < stencil.count; ++k) {
+    totals.write(k, pairs, grad_weight.at<R>() + k, stencil.count);
+  }
+  if (grad_bias) totals.write(stencil.count, outputs, grad_bias.at<R>());
+}
+
+// Rough cycles for a pixel, each way.
+template <class R>
+class Costs {
+  static constexpr int L = kLanes<R>;
+
+ public:
+  Costs(const Stencil& stencil, const View& x, const View& y, const View& weight)
+      : inputs(weight.size[1]),
+        outputs(weight.size[0] * inputs / x.size[kChannel]),
+        applies_(!is_strided(stencil) && std::min(inputs, outputs) < L),
+        taps_(stencil.count * x.size[kChannel] / inputs) {
+    const Tap halo = Reach(stencil).halo();
+    waste_ = (1.0 + 1.0 * halo.x / x.size[kColumn]) * (1.0 + 0.5 * halo.y / x.size[kRow]);
+    for (const View* view : {&x, &y}) {
+      const Index channels = view->size[kChannel];
+      const double transposition = ceil_div(channels, L) * L / 6.0;
+      columns_ += 3.0 * channels / L;
+      if (view->stride[kColumn] == 1) {
+        channels_ += 1.5 * transposition;
+      } else if (channels > kMostShuffledChannels) {
+        columns_ += transposition;
+      }
+    }
+  }
+
+  const Index inputs, outputs;  // of a group
+
+  // For one tap of one group, to take each of `depth` channels to `width` channels.
+  static double product(Index depth, Index width) { return depth * ceil_div(width, L) / 2.0 + 0.2; }
+
+  // From the costs of one tap of one group: for a vector along columns, and for a pixel.
+  bool columns_win(double vector, double pixel) const {
+    return applies_ && columns_ + taps_ * vector * waste_ / L < channels_ + taps_ * pixel;
+  }
+
+ private:
+  const bool applies_;
+  const Index taps_;
+  double waste_;
+  double columns_ = 0, channels_ = 0;
+};
+
+}  // namespace
+
+bool try_thin_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
+                      const View& bias, const View& residual, bool relu_input, bool relu,
+                      const View& out) {
+  bool thin = false;
+  with_real_type(x.dtype, [&](auto real) {
+    using R = decltype(real);
+    const Costs<R> costs(stencil, x, out, weight);
+    thin = costs.columns_win(costs.inputs * std::max(1.3, 0.65 * costs.outputs),
+                             costs.product(costs.inputs, costs.outputs));
+    if (thin) forward<R>(threads, stencil, x, weight, bias, residual, relu_input, relu, out);
+  });
+  return thin;
+}
+
+bool try_thin_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
+                       const View& weight, bool relu_input, const View& relu_out,
+                       const View& grad_x, const View& grad_weight, const View& grad_bias) {
+  bool thin = false;
+  with_real_type(x.dtype, [&](auto real) {
+    using R = decltype(real);
+    const Costs<R> costs(stencil, x, grad, weight);
+    // With few inputs, the weights' gradient has too few sums to hide their latency.
+    const double products =
+        (grad_x ? costs.product(costs.outputs, costs.inputs) : 0) +
+        (grad_weight ? costs.product(std::max<Index>(costs.inputs, 2), costs.outputs) : 0);
+    // Each pair also visits the padding's frames, and adds up its lanes after each tile.
+    const double frames = x.size[kTime],
+                 vectors = std::min(elements(x) / (x.size[kBatch] * x.size[kChannel]), 1000.0) /
+                           kLanes<R>;
+    const double pair = (1.2 + 2.0 / stencil.count) *
+                            (frames + Reach(stencil).halo().t * stencil.replicate_time) / frames +
+                        20 / vectors;
+    thin = costs.columns_win(costs.inputs * costs.outputs * pair, products);
+    if (thin)
+      backward<R>(threads, stencil, grad, x, weight, relu_input, relu_out, grad_x, grad_weight,
+                  grad_bias);
+  });
+  return thin;
+}
+
+}  // namespace pdconv::cpu
