@@ -17,6 +17,7 @@ from .outputs import SIGNATURE
 # Playlists are left out: they would have FFmpeg open the files and addresses that they name.
 READ_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts", "protocol_whitelist": "file"}
 USUAL_RATE = Fraction(25)
+LENGTH_SLACK_SECONDS = 1
 TIME_BASE = Fraction(1, 90_000)
 BT601 = 6  # FFmpeg's number for the matrix that it converts RGB with.
 LAYOUTS: dict[tuple[int, ...], str] = {(): "gray", (3,): "rgb24", (4,): "rgba"}  # By channels.
@@ -64,11 +65,27 @@ class Video:
             raise ValueError(f"{self._path}: the video has no frames")
 
     def _decode(self) -> Iterator[Any]:
+        end = Fraction(0)
         with _naming_faults(self._path):
-            for packet in self._container.demux(self._stream):
-                if packet.is_corrupt:
-                    raise ValueError(f"{self._path}: damaged video (it is cut short)")
-                yield from packet.decode()
+            for packet in self._container.demux():
+                if packet.pts is not None:
+                    end = max(end, (packet.pts + (packet.duration or 0)) * packet.time_base)
+                if packet.stream is self._stream:
+                    if packet.is_corrupt:
+                        raise ValueError(f"{self._path}: damaged video (it is cut short)")
+                    yield from packet.decode()
+        self._check_length(float(end))
+
+    def _check_length(self, seconds: float) -> None:
+        """A cut Matroska or WebM file simply ends, and only its recorded length shows the loss."""
+        # A track has a duration of its own only where FFmpeg had to guess the file's.
+        if "matroska" in self._container.format.name and self._stream.duration is None:
+            recorded = (self._container.duration or 0) / 1e6
+            if seconds < recorded - LENGTH_SLACK_SECONDS:
+                raise ValueError(
+                    f"{self._path}: damaged video (it is cut short, at {seconds:.1f} "
+                    f"of {recorded:.1f} seconds)"
+                )
 
 
 def _converter() -> Callable[..., Any]:
@@ -131,7 +148,8 @@ def write_video(path: Path, rate: Fraction, lossless: bool) -> Iterator[Callable
 def _add_stream(container: Any, first: Frame, rate: Fraction, lossless: bool) -> None:
     height, width = first.pixels.shape[:2]
     if LAYOUTS[first.pixels.shape[2:]] == "rgba":
-        stream = container.add_stream("png", rate, pix_fmt="rgba")
+        options = {"compression_level": "1", "pred": "up"}
+        stream = container.add_stream("png", rate, options, pix_fmt="rgba")
     else:
         options = {"crf": "0" if lossless else "15", "preset": "superfast"}
         # 4:2:0 plays everywhere, but needs even sides.

@@ -99,6 +99,27 @@ def test_a_cut_off_video_leaves_no_output(tmp_path, tiny_weights, threads):
     assert not contents(tmp_path / "out")
 
 
+def test_a_cut_off_matroska_file_is_told_by_its_length(tmp_path):
+    source = write(tmp_path / "a.mkv", PHOTOS * 8)
+    source.write_bytes(source.read_bytes()[: source.stat().st_size // 2])
+    with pytest.raises(ValueError, match=r"of 4\.\d seconds"), open_video(source) as video:
+        list(video)
+
+
+@pytest.mark.parametrize("live", ["0", "1"])  # A live recording states no length.
+def test_sound_may_outlast_the_picture(tmp_path, live):
+    with av.open(str(tmp_path / "a.mkv"), "w", options={"live": live}) as container:
+        picture = container.add_stream("libx264", 10, width=56, height=40)
+        sound = container.add_stream("mp2", 16_000, layout="mono", bit_rate=8000)
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 48_000), np.int16), layout="mono")
+        silence.sample_rate = 16_000
+        for photo in PHOTOS:
+            container.mux(picture.encode(av.VideoFrame.from_ndarray(photo, "rgb24")))
+        container.mux([*picture.encode(), *sound.encode(silence), *sound.encode()])
+    with open_video(tmp_path / "a.mkv") as video:
+        assert len(list(video)) == len(PHOTOS)
+
+
 def test_a_playlist_is_not_followed(tmp_path):
     write(tmp_path / "private.mp4", PHOTOS)
     (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile private.mp4\n")
