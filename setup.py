@@ -15,6 +15,7 @@ import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+PACKAGE = "pdconv.kernels"
 SOURCES = Path("csrc")
 CXX = shlex.split(os.environ.get("CXX", "c++"))
 COMMON_FLAGS = ["-std=c++17", "-O3", f"-I{SOURCES}"]
@@ -58,6 +59,12 @@ def architecture_flags() -> list[str]:
 
 
 class NinjaBuild(build_ext):
+    def run(self) -> None:
+        # A module that this build leaves out would still be loaded, with its old code.
+        for target in {*INSTRUCTION_SETS, "cuda"} - set(targets()):
+            Path(self.get_ext_fullpath(f"{PACKAGE}._{target}")).unlink(missing_ok=True)
+        super().run()
+
     def build_extensions(self) -> None:
         # Not build_temp: pip makes that anew for every editable install.
         self.folder = Path("build", f"ninja-{sys.implementation.cache_tag}")
@@ -107,6 +114,6 @@ class NinjaBuild(build_ext):
 
 
 setup(
-    ext_modules=[Extension(f"pdconv.kernels._{target}", []) for target in targets()],
+    ext_modules=[Extension(f"{PACKAGE}._{target}", []) for target in targets()],
     cmdclass={"build_ext": NinjaBuild},
 )
