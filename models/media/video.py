@@ -109,11 +109,12 @@ def open_video(path: Path) -> Iterator[Video]:
 
 
 def _open(path: Path) -> Any:
+    av = require("av", "video")
+    # PyAV 19 reads tags that are not UTF-8 by itself, and refuses the option. It needs Python 3.12.
+    lenient = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
     with _naming_faults(path):
         # An absolute path cannot be taken for a protocol's name.
-        return require("av", "video").open(
-            str(path.absolute()), container_options=READ_OPTIONS, metadata_errors="replace"
-        )
+        return av.open(str(path.absolute()), container_options=READ_OPTIONS, **lenient)
 
 
 def is_our_video(path: Path) -> bool:

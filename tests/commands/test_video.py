@@ -120,6 +120,14 @@ def test_sound_may_outlast_the_picture(tmp_path, live):
         assert len(list(video)) == len(PHOTOS)
 
 
+def test_tags_need_not_be_utf_8(tmp_path):
+    source = write(tmp_path / "a.mkv", PHOTOS)
+    assert b"Lavf" in source.read_bytes()
+    source.write_bytes(source.read_bytes().replace(b"Lavf", b"caf\xe9"))
+    with open_video(source) as video:
+        assert len(list(video)) == len(PHOTOS)
+
+
 def test_a_playlist_is_not_followed(tmp_path):
     write(tmp_path / "private.mp4", PHOTOS)
     (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile private.mp4\n")
