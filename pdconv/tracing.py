@@ -37,6 +37,12 @@ def at_compile_time(function: Callable[_Arguments, _Result]) -> Callable[_Argume
     return wrapper
 
 
+@at_compile_time
+def exporting() -> bool:
+    """Traced by PyTorch 2.11's torch.compile, `is_exporting` itself would always answer True."""
+    return torch.compiler.is_exporting()
+
+
 def _specialised(value: Any) -> Any:
     if isinstance(value, (tuple, list)):
         return tuple([_specialised(item) for item in value])

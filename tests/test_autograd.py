@@ -152,9 +152,10 @@ def test_functions_compile():
         torch.testing.assert_close(compiled(*arguments), function(*arguments))
 
 
-def test_exported_graphs_hold_stock_operators(case):
+@pytest.mark.parametrize("strict", [False, True])
+def test_exported_graphs_hold_stock_operators(case, strict):
     layer, x = case
-    program = torch.export.export(layer.eval(), (x.detach(),))
+    program = torch.export.export(layer.eval(), (x.detach(),), strict=strict)
     assert "pdconv" not in " ".join(str(node.target) for node in program.graph.nodes)
     torch.testing.assert_close(program.module()(x), forward(layer, x))
 

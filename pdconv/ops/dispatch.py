@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 from ..kernels import REGISTRY, Kernels
 from ..stencil import MAX_TAPS, Stencil
+from ..tracing import exporting
 
 BACKENDS = ("auto", "native", "reference")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -106,6 +107,6 @@ def _refusal(operator: str, x: Tensor) -> str | None:
         return f"the kernels do not take {x.dtype}"
     if transformed():
         return "torch.func and forward-mode differentiation run on plain PyTorch"
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if exporting() or torch.jit.is_tracing():
         return "exported and traced graphs hold only stock operators"
     return kernels.refusal(operator, x)
