@@ -15,10 +15,11 @@ def as_paths(paths: StrPath | Iterable[StrPath]) -> list[Path]:
 
 
 @contextmanager
-def atomic_path(path: StrPath) -> Iterator[Path]:
+def atomic_path(path: StrPath, *, durable: bool = True) -> Iterator[Path]:
     """Yields a temporary path to write, which replaces `path` if the block ends without error.
 
     It lies in the same folder and has the same suffix, for writers that choose a format by it.
+    Unless `durable`, a new file is not forced to the disk, and a power cut may damage it.
     """
     # Through a symbolic link, the file is replaced and the link kept.
     target = Path(path).resolve() if os.path.islink(path) else Path(path).absolute()
@@ -30,8 +31,9 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
     temporary = target.with_name(f".{uuid.uuid4().hex}{Path(path).suffix}")
     try:
         yield temporary
-        with temporary.open("r+b", buffering=0) as written:
-            os.fsync(written.fileno())
+        if durable or replaces:
+            with temporary.open("r+b", buffering=0) as written:
+                os.fsync(written.fileno())
         if replaces:  # A private file stays private.
             shutil.copymode(target, temporary)
         temporary.replace(target)

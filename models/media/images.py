@@ -1,6 +1,5 @@
 """Photos, maps and masks as upright 8-bit arrays, whatever the file holds."""
 
-import io
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps, PngImagePlugin
 
+from ..files import atomic_path
 from .outputs import SIGNATURE
 
 MAX_PIXELS = 128_000_000
@@ -105,13 +105,14 @@ def colour_profile(path: Path) -> bytes | None:
     return None
 
 
-def encode_png(pixels: np.ndarray, profile: bytes | None = None) -> bytes:
-    notes, file = PngImagePlugin.PngInfo(), io.BytesIO()
+def write_png(path: Path, pixels: np.ndarray, profile: bytes | None = None) -> None:
+    notes = PngImagePlugin.PngInfo()
     notes.add_text("Software", SIGNATURE)
     # After PNG's filters, run-length coding is nearly as small as the default, and much faster.
     options = {"pnginfo": notes, "icc_profile": profile, "compress_type": zlib.Z_RLE}
-    Image.fromarray(pixels).save(file, "PNG", **options)
-    return file.getvalue()
+    # Waiting for the disk would take longer than making the picture again.
+    with atomic_path(path, durable=False) as partial:
+        Image.fromarray(pixels).save(partial, "PNG", **options)
 
 
 def is_our_png(path: Path) -> bool:
