@@ -28,6 +28,7 @@ class Call:
     cancels: bool = False  # some gradients are small differences of large sums
     wide: set = field(default_factory=set)  # the tensors that stay fp32 beside 16-bit input
     backend: str = "native"
+    odd_taps: bool = False  # other than the named 3x3 patterns'
 
 
 def integers(*shape, most=2):
@@ -125,6 +126,11 @@ class Calls:
         if on_batch and kinked:
             self._keep_clear_of_zero(layer, norms[-1])
         description = f"{' '.join(repr(layer).split())}, training={layer.training}"
+        odd_taps = any(
+            getattr(module, "kernel_size", (3, 3)) != (3, 3) or not set(module.branches) <= {*NAMES}
+            for module in layer.modules()
+            if hasattr(module, "branches")
+        )
         if folded := not on_batch and self.chance(0.15):
             layer, description = pdconv.fold(layer, fused=True), f"folded {description}"
         state = {name: x for name, x in layer.state_dict().items() if x.is_floating_point()}
@@ -135,7 +141,7 @@ class Calls:
         cancels = on_batch or "logits" in "".join(state)
         wide = set(state) if folded else set()
         tensors = {"input": integers(*shape), **state}
-        return Call(description, function, tensors, kinked, cancels, wide, backend)
+        return Call(description, function, tensors, kinked, cancels, wide, backend, odd_taps)
 
     def _keep_clear_of_zero(self, layer, norm):
         """Batch statistics are inexact, so a ReLU after them must not be left to their rounding."""

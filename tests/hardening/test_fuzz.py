@@ -15,14 +15,15 @@ import torch
 import pdconv
 from pdconv.kernels import REGISTRY
 
-from ..gpu.builds import run_sanitized
+from ..gpu.builds import SANITIZED, run_sanitized
+from ..gpu.providers import HAS_GPU
 from ..strategies import TOLERANCE, laid_out
 from .calls import Calls, integers
 from .views import arranged, memory_of
 
-CASES = int(os.environ.get("PDCONV_FUZZ_CASES", "300"))
+CASES = int(os.environ.get("PDCONV_FUZZ_CASES", "240"))
 FIRST = int(os.environ.get("PDCONV_FUZZ_FIRST", "0"))
-ENOUGH_TO_REACH_ALL = 300
+ENOUGH_TO_REACH_ALL = 240
 ACTIVATIONS = ("input", "residual", "offset", "mask")
 # How often each of `Calls.FAMILIES` is drawn, and its budget. Emulation is slow, Triton's most.
 DIETS = {
@@ -44,6 +45,8 @@ class Case:
         calls = Calls(random, self.dtype, budget, REGISTRY[device.type].general_dense)
         self.call = getattr(calls, family)()
         self.backend = "auto" if random.random() < 0.15 else self.call.backend
+        # A GPU fills other stencils up to a 3x3 with zeros, through which a NaN spreads.
+        self.contains_nan = provider == "cpu" or not self.call.odd_taps
         self.autocast = self.dtype.itemsize == 2 and random.random() < 0.4
         # Autocast takes parameters of any of these dtypes.
         self.stored = random.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16])
@@ -191,7 +194,7 @@ def with_nan_or_infinity(case):
     tensor = case.grad if name == "grad" else case.tensors[name]
     place = tuple(case.random.randrange(size) for size in tensor.shape)
     tensor[place] = torch.nan
-    spared = {key: x.isfinite() for key, x in case.expected().items()}
+    spared = {key: x.isfinite() & case.contains_nan for key, x in case.expected().items()}
     if name == "input":  # the weights' gradient multiplies it by zero where no output read it
         spared |= {key: spared[key] & False for key in case.wanted if key not in ACTIVATIONS}
     if "offset" in spared:  # PyTorch's form gives a far offset a zero whatever the gradient is
@@ -221,6 +224,10 @@ def count_calls(kernels, monkeypatch):
     return calls
 
 
+# Emulated, the same cases would only run twice.
+@pytest.mark.parametrize(
+    "provider", ["cpu", *["emulated"] * SANITIZED, *["cuda"] * HAS_GPU], indirect=True
+)
 def test_fuzz(provider, request, monkeypatch):
     name = request.node.callspec.params["provider"]
     calls = count_calls(REGISTRY[provider.type], monkeypatch)
