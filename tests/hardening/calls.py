@@ -93,14 +93,17 @@ class Calls:
             "norm": self.chance(0.4),
         }
 
-    def window(self, kernel, strided):
+    def window(self, kernel, strided, symmetric=True):
         """Stride, padding and dilation, and the least input that they take."""
         stride = self.pair(1, 1, 1, 2, 2, 3, 5) if strided else (1, 1)
         dilation = self.pair(1, 1, 1, 2, 3)
         same = tuple(d * (k // 2) for k, d in zip(kernel, dilation, strict=True))
         padding = same if self.chance() else self.pair(0, 1, 2, 3, 7)
         if extreme := self.chance(0.1):
-            far = self.pair(9, 31, 64, 1000, MAX_STEP) if strided else self.pair(9, 15)
+            # For lopsided taps the reference makes a padded copy, which would not fit in memory.
+            far = (
+                self.pair(9, 31, 64, *[1000, MAX_STEP] * symmetric) if strided else self.pair(9, 15)
+            )
             stride = far if strided else stride
             dilation = tuple(self.random.choice([1, n // max(kernel)]) for n in far)
             padding = tuple(self.random.choice([n // 2, n]) for n in far)
@@ -160,7 +163,9 @@ class Calls:
             least, extreme = (1, 1), False
         else:
             strided = groups == inputs == outputs or (self.general_dense and self.chance())
-            window, least, extreme = self.window(kernel, strided)
+            window, least, extreme = self.window(
+                kernel, strided, {*mixture["branches"]} <= {*NAMES}
+            )
             layer = pdconv.DiffConv2d(inputs, outputs, kernel, **window, **options)
         shape = self.shape(inputs, prod(kernel) * max(outputs // groups, 8), least, clip)
         pool = fused and not clip and self.chance()

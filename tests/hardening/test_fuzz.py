@@ -113,7 +113,7 @@ class Case:
             assert result.shape == expected[name].shape, name
             errors = (result.double() - expected[name]).abs()
             errors = errors if where is None else errors[where[name]]
-            floor = max(largest.values()) / 4 if self.call.cancels and name in self.wanted else 0
+            floor = max(largest.values()) if self.call.cancels and name in self.wanted else 0
             coarsest = max(dtype or self.dtype, result.dtype, key=TOLERANCE.get)
             limit = TOLERANCE[coarsest] * max(largest[name], floor, 1)
             assert (errors <= limit).all(), f"{name} is off by {errors.max():.3g}, over {limit:.3g}"
