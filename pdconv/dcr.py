@@ -195,12 +195,13 @@ def _normalised_dense(x: Tensor, branches: Branches) -> Tensor:
     """All branches as one wide convolution, then one pass for statistics and one to mix.
 
     The mix is a depthwise stencil over a view that lays the branches along a spatial axis. Their
-    channels are ordered so that the view is dense in x's layout.
+    channels are ordered to make the view dense in x's layout, which with groups must be planar.
     """
     count, (outputs, inputs) = len(branches.weights), branches.weights[0].shape[:2]
     kernels = branches.kernels().view(count, outputs, inputs, -1)
-    side_by_side = is_channels_last(x) and branches.groups == 1
-    kernels = kernels if side_by_side else kernels.transpose(0, 1)
+    layout, side_by_side = layout_of(x), is_channels_last(x) and branches.groups == 1
+    if not side_by_side:
+        x, kernels = x.contiguous(), kernels.transpose(0, 1)
     z = dense(x, kernels.flatten(0, 1), None, branches.plan.stencil)
     batch, z = batch_norms.channel_moments(z)
     batch = batch.view(2, count, -1) if side_by_side else batch.view(2, -1, count).transpose(1, 2)
@@ -211,10 +212,7 @@ def _normalised_dense(x: Tensor, branches: Branches) -> Tensor:
         return depthwise(spread, scale.T, bias, _mixing_stencil(count, True))
     spread = z.flatten(2, -2).unflatten(1, (outputs, count))
     y = depthwise(spread, scale.T, bias, _mixing_stencil(count, False))
-    if not is_channels_last(x):
-        return y.view(z.shape[0], outputs, *z.shape[2:]).contiguous()
-    # A plain view would give a batch of one a stride that makes PyTorch's batch norm misread it.
-    return y.movedim(1, -1).reshape(z.shape[0], *z.shape[2:], outputs).contiguous().movedim(-1, 1)
+    return y.view(z.shape[0], outputs, *z.shape[2:]).contiguous(memory_format=layout)
 
 
 @at_compile_time

@@ -7,15 +7,21 @@
 
 namespace pdconv::cpu {
 
+// Every `nth` vector of a run from `first` on or, `downward`, that vector of every `nth` run.
+struct Place {
+  Index line, first = 0, nth = 1;
+  bool downward = false;
+};
+
 // The next vector is `step` on, and the next run starts `row` after this one.
 template <class T>
 struct Cursor {
   T* data = nullptr;
   Index step = 0, row = 0;
 
-  // Run r, from its vector `first` on, taking every `nth`.
-  Cursor at_row(Index r, Index first = 0, Index nth = 1) const {
-    return {data + r * row + first * step, step * nth, row};
+  Cursor at(const Place& place) const {
+    const Index along = place.downward ? row : step, across = place.downward ? step : row;
+    return {data + place.line * across + place.first * along, along * place.nth, across};
   }
 };
 
@@ -59,8 +65,8 @@ template <class T>
 struct InputCursors {
   Cursor<T> x, addend, grad_x;
 
-  InputCursors at_row(Index r, Index first = 0, Index nth = 1) const {
-    return {x.at_row(r, first, nth), addend.at_row(r, first, nth), grad_x.at_row(r, first, nth)};
+  InputCursors at(const Place& place) const {
+    return {x.at(place), addend.at(place), grad_x.at(place)};
   }
 
   // For a later pass, which adds to what the first one wrote.

@@ -42,7 +42,7 @@ class Hidden {
   Tile<R> compute(const Box& band) {
     const Tile<R> hidden = output_.tile<R>(band);
     if (in_place_) {
-      Strips<R>(Lanes::kChannels, x_, order_.dilations[0], false)
+      Strips<R>(Lanes::kChannels, x_, order_, false)
           .cover(band, [&](const Strip<R>& strip, const auto& start, Index group) {
             const GroupState<R>& state = groups_.begin()[group];
             filter_strip(strip, state.weights, state.bias, false, true,

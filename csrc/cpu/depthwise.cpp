@@ -41,7 +41,7 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
   const DepthwiseParameters<R> parameters(weight, false, bias, {});
   const Reach reach(stencil);
   const Tiling tiling = output_tiling<R>(threads, stencil, x, lanes, 1);
-  const TapOrder order(stencil, -1, 1);
+  const TapOrder order(stencil, -1, 1, slides_down(x, lanes, stencil));
   const Index sy = stencil.stride_y, sx = stencil.stride_x;
   const Box interior = divided({0,
                                 {},
@@ -114,7 +114,8 @@ void moments(int threads, const Stencil& stencil, const View& x, const View& wei
   const int branches = static_cast<int>(weight.size[0]);
   const Index channels = x.size[kChannel], count = branches * channels;
   const Tiling tiling = output_tiling<R>(threads, stencil, x, lanes, branches);
-  const std::vector<TapOrder> orders = branch_orders(stencil, branches, 1);
+  const std::vector<TapOrder> orders =
+      branch_orders(stencil, branches, 1, slides_down(x, lanes, stencil));
   std::vector<Spread> spreads(tiling.parts() * count);
   parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
     Window<R> input(x, lanes);

@@ -28,6 +28,13 @@ Lanes lanes_for(const View& x, const Stencil& stencil, Index passes = 1) {
   return (few_channels || light) && stencil.stride_x <= 2 ? Lanes::kColumns : Lanes::kChannels;
 }
 
+// Whether a grid should slide down the rows: they are short, or hold the lanes.
+inline bool slides_down(const View& x, Lanes lanes, const Stencil& stencil) {
+  const Tap halo = Reach(stencil).halo();
+  const bool tall = x.size[kColumn] < 12 + halo.x && x.size[kRow] > 2 * x.size[kColumn];
+  return lanes == Lanes::kColumns || (tall && halo.y > 0);
+}
+
 // For a kernel that keeps `buffers` values in cache for each of a tile's elements, and
 // takes up to `most_bytes` of a pixel at a time.
 template <class R>
@@ -179,9 +186,10 @@ class ParameterGradients {
   Totals totals_;
 };
 
-inline std::vector<TapOrder> branch_orders(const Stencil& stencil, Index branches, int sign) {
+inline std::vector<TapOrder> branch_orders(const Stencil& stencil, Index branches, int sign,
+                                           bool downward) {
   std::vector<TapOrder> orders;
-  for (int b = 0; b < branches; ++b) orders.emplace_back(stencil, b, sign);
+  for (int b = 0; b < branches; ++b) orders.emplace_back(stencil, b, sign, downward);
   return orders;
 }
 

@@ -17,7 +17,7 @@ struct Phase {
 };
 
 // Without `branches`, all taps make one.
-std::vector<Phase> split_phases(const Stencil& whole, Tap period, int branches) {
+std::vector<Phase> split_phases(const Stencil& whole, Tap period, int branches, bool downward) {
   const auto offset_of = [&](int k) {
     const auto modulo = [](int i, int n) { return (i % n + n) % n; };
     return std::pair{modulo(whole.taps[k].y, period.y), modulo(whole.taps[k].x, period.x)};
@@ -36,7 +36,7 @@ std::vector<Phase> split_phases(const Stencil& whole, Tap period, int branches) 
       phase.stencil.readers[k] = !own ? 0 : branches ? whole.readers[k] : 1;
       placed[k] |= own;
     }
-    phase.orders = branch_orders(phase.stencil, std::max(branches, 1), -1);
+    phase.orders = branch_orders(phase.stencil, std::max(branches, 1), -1, downward);
   }
   return phases;
 }
@@ -54,7 +54,7 @@ class Backward {
         reach_(stencil),
         passes_(std::max(branches, 1)),
         period_{1, stencil.stride_y, lanes == Lanes::kColumns ? 1 : stencil.stride_x},
-        phases_(split_phases(stencil, period_, branches)),
+        phases_(split_phases(stencil, period_, branches, slides_down(tensors.x, lanes, stencil))),
         tiling_(tensors.x, shape(branches ? 2 : 1), threads,
                 elements(tensors.x) *
                     ((branches ? 3 * branches : 2) * stencil.count / (period_.y * 1.0 * period_.x) +
@@ -206,7 +206,7 @@ class StatisticsGradient {
         outputs_(outputs),
         parameters_(parameters),
         line_(line),
-        orders_(branch_orders(stencil, line.rows() / 2, 1)) {}
+        orders_(branch_orders(stencil, line.rows() / 2, 1, slides_down(x, lanes, stencil))) {}
 
   Prefetcher::Request reads(const Box& box) const {
     return {x_, Reach(stencil_).around(box, stencil_.stride_y, stencil_.stride_x)};

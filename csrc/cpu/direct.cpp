@@ -10,9 +10,9 @@ namespace {
 
 // The lanes that all the tensors can be read along, if the stencil is a size-keeping 3x3.
 template <class R>
-std::optional<Lanes> direct_lanes(const Stencil& stencil, const TapOrder& order,
+std::optional<Lanes> direct_lanes(const Stencil& stencil,
                                   std::initializer_list<const View*> views) {
-  if (!suits_strips(stencil, order)) return {};
+  if (!suits_strips(stencil, TapOrder(stencil, -1, 1))) return {};
   const auto all_along = [&](Axis axis) {
     return std::all_of(views.begin(), views.end(), [&](const View* view) {
       return !*view || view->stride[axis] == 1 || view->size[axis] == 1;
@@ -49,7 +49,7 @@ void forward(int threads, const TapOrder& order, Lanes lanes, const View& x, con
 
   parallel_parts(tiling.parts(), tiling.size(), [&](int, Index begin, Index end) {
     Groups<R> groups(lanes, order, parameters);
-    const Strips<T> strips(lanes, x, order.dilations[0], worth_prefetching(x));
+    const Strips<T> strips(lanes, x, order, worth_prefetching(x));
     for (Index item = begin; item < end; ++item) {
       const Box box = tiling[item];
       if (!groups.hold(box.channels)) groups.prepare(box.channels);
@@ -83,7 +83,7 @@ void backward(int threads, const Stencil& stencil, const TapOrder& order, Lanes 
   const View carry = tensors.grad_x ? tensors.carry : View{};
   parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
     Groups<R> groups(lanes, order, parameters);
-    const Strips<T> strips(lanes, grad, order.dilations[0], worth_prefetching(grad));
+    const Strips<T> strips(lanes, grad, order, worth_prefetching(grad));
     Index pixels = 0;
     for (Index item = begin; item < end; ++item) {
       const Box box = tiling[item];
@@ -101,8 +101,7 @@ void backward(int threads, const Stencil& stencil, const TapOrder& order, Lanes 
       pixels = 0;
       for (const GroupState<R>& state : groups) {
         for (int k = 0; k < 9; ++k)
-          gradients.add_weight(part, state.group, 0, order.index[groups.place(k)],
-                               state.weight_sums[k]);
+          gradients.add_weight(part, state.group, 0, order.index[k], state.weight_sums[k]);
         gradients.add_affine(part, state.group, state.affine);
         if (tensors.grad_bias) state.group.add(state.bias, gradients.bias(part));
       }
@@ -115,13 +114,14 @@ void backward(int threads, const Stencil& stencil, const TapOrder& order, Lanes 
 template <class Body>
 bool if_direct(const Stencil& stencil, int direction, std::initializer_list<const View*> views,
                Body&& body) {
-  const DType dtype = (*views.begin())->dtype;
-  const TapOrder order(stencil, -1, direction);
+  const View& first = **views.begin();
   std::optional<Lanes> lanes;
-  with_real_type(dtype, [&](auto real) {
+  with_real_type(first.dtype, [&](auto real) {
     using R = decltype(real);
-    lanes = direct_lanes<R>(stencil, order, views);
-    if (lanes) with_storage_type<R>(dtype, [&](auto element) { body(element, order, *lanes); });
+    lanes = direct_lanes<R>(stencil, views);
+    if (!lanes) return;
+    const TapOrder order(stencil, -1, direction, slides_down(first, *lanes, stencil));
+    with_storage_type<R>(first.dtype, [&](auto element) { body(element, order, *lanes); });
   });
   return lanes.has_value();
 }

@@ -101,8 +101,7 @@ __attribute__((noinline)) void multiply_rows(const Product<R>& p, Index row, Ind
   Prefetcher* const prefetcher = Prefetcher::current();
   // Leave a remainder that patches one row shorter divide, as much shorter ones run slower.
   const Index rows = p.rows - row, shorter = (Rows - rows % Rows) % Rows * (Rows - 1);
-  for (const Index end = p.rows - (shorter <= rows ? shorter : rows % Rows); row < end;
-       row += Rows) {
+  for (const Index end = p.rows - std::min(shorter, rows); row < end; row += Rows) {
     if (prefetcher) prefetcher->advance(Rows * Vectors * p.depth * p.term_count);
     multiply_patch<R, Rows, Vectors, Paired>(p, row, column);
   }

@@ -8,17 +8,18 @@
 namespace pdconv::cpu {
 
 // A branch's taps, with those first that make 3x3 grids about one centre, such as radial's two.
-// A grid's nine run along `across` first, and then along the columns.
+// A grid's nine run along `across` first, and then `along` the axis that it slides on.
 struct TapOrder {
   static constexpr int kMostGrids = 2, kMost = kMaxTaps + 9 * kMostGrids;
 
   int branch, direction, count = 0;
   int index[kMost];  // in the stencil; -1 for a grid's missing centre
   int grids = 0, dilations[kMostGrids] = {};
-  Tap centre = {}, across = {};
+  Tap centre = {}, along = {}, across = {};
 
-  // `chosen` is a branch, or -1 for all taps. `sign` is -1 to go against them.
-  TapOrder(const Stencil& stencil, int chosen, int sign);
+  // `chosen` is a branch, or -1 for all taps. `sign` is -1 to go against them. Grids slide along
+  // a row or, if they do not extend that way or `downward` is set, down the rows.
+  TapOrder(const Stencil& stencil, int chosen, int sign, bool downward = false);
 };
 
 // A run of windows. A window's vector 3 * i + j is at centre + (i - 1) * step + across[j], in the

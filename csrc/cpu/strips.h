@@ -9,7 +9,7 @@ namespace pdconv::cpu {
 inline bool suits_strips(const Stencil& stencil, const TapOrder& order) {
   const Tap centre = order.centre, shrink = stencil.shrink;
   const bool moved = centre.t | centre.y | centre.x | shrink.t | shrink.y | shrink.x;
-  return order.grids == 1 && order.count == 9 && order.across.y && stencil.stride_y == 1 && !moved;
+  return order.grids == 1 && order.count == 9 && !order.across.t && !is_strided(stencil) && !moved;
 }
 
 // Cuts boxes into strips that stay in the first cache together, and that follow memory's order.
@@ -20,8 +20,12 @@ class Strips {
   static constexpr Index kLongestStrip = 40, kBytesAhead = 8192;
 
  public:
-  Strips(Lanes lanes, const View& source, Index dilation, bool prefetch)
-      : lanes_(lanes), source_(source), dilation_(dilation), prefetch_(prefetch) {}
+  Strips(Lanes lanes, const View& source, const TapOrder& order, bool prefetch)
+      : lanes_(lanes),
+        source_(source),
+        downward_(order.along.y),
+        dilation_(order.dilations[0]),
+        prefetch_(prefetch) {}
 
   struct Start {
     Index n, channel, t, y, x;
@@ -42,7 +46,7 @@ class Strips {
       body(strip, start, group);
     };
     for (Index t = box.frames.begin; t < box.frames.end; ++t) {
-      lanes_ == Lanes::kChannels ? along_rows(box, t, visit) : down_columns(box, t, visit);
+      lanes_ == Lanes::kChannels ? by_pixels(box, t, visit) : by_planes(box, t, visit);
     }
   }
 
@@ -70,34 +74,42 @@ class Strips {
   }
 
   template <class Visit>
-  PDCONV_INLINE void along_rows(const Box& box, Index t, Visit&& visit) const {
-    const Index d = dilation_, row = source_.stride[kRow], length = piece(box.columns);
+  PDCONV_INLINE void by_pixels(const Box& box, Index t, Visit&& visit) const {
+    const Axis along = downward_ ? kRow : kColumn, across = downward_ ? kColumn : kRow;
+    const Range runs = downward_ ? box.rows : box.columns;
+    const Index d = dilation_, gap = d * source_.stride[across], length = piece(runs);
     Strip<T> strip{};
-    strip.ahead = ahead(row);
-    for (Index y = box.rows.begin; y < box.rows.end; ++y) {
-      const bool above = y >= d, below = y + d < source_.size[kRow];
-      strip.across[0] = -d * row * above, strip.across[2] = d * row * below;
+    strip.ahead = ahead((downward_ ? length : 1) * source_.stride[kRow]);
+    const auto cover_piece = [&](Index line, Index begin) PDCONV_INLINE_LAMBDA {
+      const bool before = line >= d, after = line + d < source_.size[across];
+      strip.across[0] = -gap * before, strip.across[2] = gap * after;
       const auto use_lanes = [&](int lanes) PDCONV_INLINE_LAMBDA {
-        strip.masks[0] = {0, lanes * above}, strip.masks[2] = {0, lanes * below};
+        strip.masks[0] = {0, lanes * before}, strip.masks[2] = {0, lanes * after};
         strip.masks[1] = {0, lanes};
       };
-      for (Index x = box.columns.begin; x < box.columns.end; x += length) {
-        interleave(strip, {x, std::min(x + length, box.columns.end)}, kColumn,
-                   [&](Index first) PDCONV_INLINE_LAMBDA {
-                     use_lanes(L);
-                     for (Index c = box.channels.begin, group = 0; c < box.channels.end;
-                          c += L, ++group) {
-                       if (c + L > box.channels.end)
-                         use_lanes(static_cast<int>(box.channels.end - c));
-                       visit(strip, Start{box.n, c, t, y, first, kColumn, d}, group);
-                     }
-                   });
+      interleave(strip, {begin, std::min(begin + length, runs.end)}, along,
+                 [&](Index first) PDCONV_INLINE_LAMBDA {
+                   const Index y = downward_ ? first : line, x = downward_ ? line : first;
+                   use_lanes(L);
+                   for (Index c = box.channels.begin, group = 0; c < box.channels.end;
+                        c += L, ++group) {
+                     if (c + L > box.channels.end)
+                       use_lanes(static_cast<int>(box.channels.end - c));
+                     visit(strip, Start{box.n, c, t, y, x, along, d}, group);
+                   }
+                 });
+    };
+    // Rows are outermost either way.
+    const Index row_step = downward_ ? length : 1, column_step = downward_ ? 1 : length;
+    for (Index y = box.rows.begin; y < box.rows.end; y += row_step) {
+      for (Index x = box.columns.begin; x < box.columns.end; x += column_step) {
+        cover_piece(downward_ ? x : y, downward_ ? y : x);
       }
     }
   }
 
   template <class Visit>
-  PDCONV_INLINE void down_columns(const Box& box, Index t, Visit&& visit) const {
+  PDCONV_INLINE void by_planes(const Box& box, Index t, Visit&& visit) const {
     const Index d = dilation_, length = piece(box.rows);
     const auto inside = [&](Index x) {
       const Range lanes = Range{-x, source_.size[kColumn] - x}.within(L);
@@ -122,6 +134,7 @@ class Strips {
 
   const Lanes lanes_;
   const View& source_;
+  const bool downward_;
   const Index dilation_;
   const bool prefetch_;
 };
@@ -153,8 +166,7 @@ class Groups {
       GroupState<R>& state = states_[count_++];
       state.group = group;
       for (int k = 0; k < 9; ++k) {
-        // Strips along columns slide down the rows, so their grid is transposed.
-        const int tap = order_.index[place(k)];
+        const int tap = order_.index[k];
         state.weights[k] = group.pick(
             tap < 0 ? nullptr : parameters_.weights.data() + tap * parameters_.weights.pitch());
         state.weight_sums[k] = Vec<R>{};
@@ -164,7 +176,6 @@ class Groups {
     });
   }
 
-  int place(int k) const { return lanes_ == Lanes::kChannels ? k : k % 3 * 3 + k / 3; }
   GroupState<R>* begin() const { return states_; }
   GroupState<R>* end() const { return states_ + count_; }
 

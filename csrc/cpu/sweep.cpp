@@ -44,7 +44,7 @@ PDCONV_INLINE void gather(const Sweep sweep, const Index* tap_offsets, const Cur
   for (int k = 0; k < K; ++k) offsets[k] = tap_offsets[k];
   const LaneMask<R> last{0, sweep.last_lanes};
   for_each_run(sweep, work, [&](Index row) PDCONV_INLINE_LAMBDA {
-    const R* source = in.at_row(row).data;
+    const R* source = in.at({row}).data;
     start(row);
     along_run(sweep, last, [&](const auto& lanes) PDCONV_INLINE_LAMBDA {
       Vec<R> window[K];
@@ -63,7 +63,7 @@ __attribute__((noinline)) void filter_some(const Sweep& sweep, const Taps<R>& ta
   Filtering<R, K> body(taps.weights + first, bias, first > 0,
                        relu && first + K == taps.order.count);
   gather<R, K>(sweep, taps.offsets + first, in, K + 2, body,
-               [&](Index row) { body.out = out.at_row(row); });
+               [&](Index row) { body.out = out.at({row}); });
 }
 
 template <class R, int K, bool Affine>
@@ -73,32 +73,35 @@ __attribute__((noinline)) void backpropagate_some(const Sweep& sweep, const Taps
   if (first > 0) inputs = inputs.resumed();
   Backpropagating<R, K, Affine> body(taps.weights + first, sums.weights + first, sums.affine);
   gather<R, K>(sweep, taps.offsets + first, grad, 2 * K + 4, body,
-               [&](Index row) { body.at = inputs.at_row(row); });
+               [&](Index row) { body.at = inputs.at({row}); });
   body.finish(sums.weights + first, sums.affine);
 }
 
-// Calls `body(strip, its first tap, row, first vector, dilation)` for the grids, if they can slide
-// along the runs. A dilated one makes interleaved strips. Returns how many taps that has done.
+// Calls `body(strip, its first tap, its place)` for the grids, if they can slide. A dilated one
+// makes interleaved strips. Returns how many taps that has done.
 template <class R, class Body>
 PDCONV_INLINE int slide_grids(const Sweep& sweep, const Taps<R>& taps, Cursor<R> in, int work,
                               Body&& body) {
   const TapOrder& order = taps.order;
-  if (!order.grids || taps.offsets[7] - taps.offsets[4] != order.dilations[0] * in.step) return 0;
-  if (sweep.last_lanes != sweep.lanes ||
-      sweep.vectors < kShortestStrip * order.dilations[order.grids - 1])
-    return 0;
-  const LaneMask<R> lanes{0, sweep.lanes};
-  Strip<R> strip{nullptr, 0, 0, {}, {lanes, lanes, lanes}};
-  for_each_run(sweep, order.grids * work, [&](Index row) {
+  const bool downward = order.along.y;
+  const Index step = downward ? in.row : in.step, lines = downward ? sweep.vectors : sweep.rows;
+  const int length = static_cast<int>(downward ? sweep.rows : sweep.vectors);
+  if (!order.grids || taps.offsets[7] - taps.offsets[4] != order.dilations[0] * step) return 0;
+  if (length < kShortestStrip * order.dilations[order.grids - 1]) return 0;
+  const LaneMask<R> usual{0, sweep.lanes}, last{0, sweep.last_lanes};
+  Strip<R> strip{nullptr, 0, 0, {}, {usual, usual, usual}};
+  for_each_run({lines, length, 0, 0}, order.grids * work, [&](Index line) {
+    if (line + 1 == lines) std::fill_n(strip.masks, 3, last);
     for (int grid = 0; grid < order.grids; ++grid) {
       const Index* offsets = taps.offsets + 9 * grid;
-      const int dilation = order.dilations[grid], vectors = static_cast<int>(sweep.vectors);
-      strip.step = dilation * in.step;
+      const int dilation = order.dilations[grid];
+      strip.step = dilation * step;
       strip.across[0] = offsets[3] - offsets[4], strip.across[2] = offsets[5] - offsets[4];
-      for (int first = 0; first < std::min(dilation, vectors); ++first) {
-        strip.centre = in.at_row(row, first).data + offsets[4];
-        strip.count = dilation == 1 ? vectors : (vectors - first - 1) / dilation + 1;
-        body(strip, 9 * grid, row, first, dilation);
+      for (int first = 0; first < dilation; ++first) {
+        const Place place{line, first, dilation, downward};
+        strip.centre = in.at(place).data + offsets[4];
+        strip.count = dilation == 1 ? length : (length - first - 1) / dilation + 1;
+        body(strip, 9 * grid, place);
       }
     }
   });
@@ -111,7 +114,7 @@ PDCONV_INLINE Vec<R> sum_terms(const Sweep sweep, Cursor<R> in, Term&& term) {
   Vec<R> sums[4] = {};
   const LaneMask<R> lanes{0, sweep.lanes}, last{0, sweep.last_lanes};
   for_each_run(sweep, 2, [&](Index row) PDCONV_INLINE_LAMBDA {
-    const R* source = in.at_row(row).data;
+    const R* source = in.at({row}).data;
     const auto add = [&](Vec<R>& total, const LaneMask<R>& mask) PDCONV_INLINE_LAMBDA {
       total += term(load(source, mask), mask);
       source += in.step;
@@ -136,10 +139,11 @@ template <class R>
 void filter(const Sweep& sweep, const Taps<R>& taps, Cursor<R> in, Vec<R> bias, bool relu,
             Cursor<R> out) {
   const int count = taps.order.count;
-  int first = slide_grids(sweep, taps, in, 9, [&](const Strip<R>& strip, int tap, auto... place) {
-    filter_strip(strip, taps.weights + tap, bias, tap > 0, relu && tap + 9 == count,
-                 out.at_row(place...));
-  });
+  int first =
+      slide_grids(sweep, taps, in, 9, [&](const Strip<R>& strip, int tap, const Place& place) {
+        filter_strip(strip, taps.weights + tap, bias, tap > 0, relu && tap + 9 == count,
+                     out.at(place));
+      });
   for (; first < count; first += kTapsAtOnce) {
     with_count(std::min(kTapsAtOnce, count - first),
                [&](auto k) { filter_some<R, k>(sweep, taps, first, in, bias, relu, out); });
@@ -150,10 +154,10 @@ template <class R>
 void backpropagate(const Sweep& sweep, const Taps<R>& taps, Cursor<R> grad,
                    const InputCursors<R>& inputs, Sums<R>& sums) {
   int first =
-      slide_grids(sweep, taps, grad, 20, [&](const Strip<R>& strip, int tap, auto... place) {
+      slide_grids(sweep, taps, grad, 20, [&](const Strip<R>& strip, int tap, const Place& place) {
         backpropagate_strip(strip, taps.weights + tap,
-                            (tap > 0 ? inputs.resumed() : inputs).at_row(place...),
-                            sums.weights + tap, sums.affine);
+                            (tap > 0 ? inputs.resumed() : inputs).at(place), sums.weights + tap,
+                            sums.affine);
       });
   for (; first < taps.order.count; first += kTapsAtOnce) {
     with_count(std::min(kTapsAtOnce, taps.order.count - first), [&](auto k) {
@@ -167,8 +171,8 @@ template <class R>
 void assign(const Sweep& sweep, Cursor<R> in, Cursor<R> out) {
   const LaneMask<R> last{0, sweep.last_lanes};
   for_each_run(sweep, 2, [&](Index row) {
-    const R* source = in.at_row(row).data;
-    R* target = out.at_row(row).data;
+    const R* source = in.at({row}).data;
+    R* target = out.at({row}).data;
     along_run(sweep, last, [&](const auto& lanes) PDCONV_INLINE_LAMBDA {
       store(target, in.data ? load(source, lanes) : Vec<R>{}, lanes);
       source += in.step, target += out.step;

@@ -122,7 +122,7 @@ void backward(int threads, const Stencil& stencil, const View& grad, const View&
   const Matrices<R> weights(by_pair, 1, 0);
   const Tiling tiling = thin_tiling<R>(threads, stencil, x, grad, grouping);
   const Reach reach(stencil);
-  const TapOrder order(stencil, -1, -1);
+  const TapOrder order(stencil, -1, -1, true);
   Totals totals(tiling.parts(), stencil.count + 1, pairs);
   parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
     Scratch input, output, gradient, rectified;

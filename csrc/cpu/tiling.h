@@ -8,6 +8,10 @@
 
 namespace pdconv::cpu {
 
+inline Index dot(const Tap& a, const Tap& b) {
+  return Index{a.t} * b.t + Index{a.y} * b.y + Index{a.x} * b.x;
+}
+
 struct Range {
   Index begin = 0, end = 0;
 

@@ -47,8 +47,6 @@ PDCONV_INLINE void load_planes(const R* source, Index plane, Vec<R> (&values)[16
 
 Tap scaled(const Tap& a, int factor) { return {a.t * factor, a.y * factor, a.x * factor}; }
 
-int dot(const Tap& a, const Tap& b) { return a.t * b.t + a.y * b.y + a.x * b.x; }
-
 }  // namespace
 
 std::optional<Square> Square::of(const Stencil& stencil, int direction, const View& domain,
@@ -67,7 +65,7 @@ std::optional<Square> Square::of(const Stencil& stencil, int direction, const Vi
   for (int k = 0; k < stencil.count; ++k) {
     const Tap tap = stencil.taps[k],
               offset = {tap.t - centre.t, tap.y - centre.y, tap.x - centre.x};
-    const int row = dot(offset, down), column = dot(offset, right);
+    const Index row = dot(offset, down), column = dot(offset, right);
     int& place = square.index[4 + direction * (3 * (row / d) + column / d)];
     if (row % d || column % d || place >= 0) return {};
     place = k;

@@ -39,6 +39,8 @@ class CpuKernels:
         return None
 
     def beats_vendor(self, operator: str, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
+        if __import__("os").environ.get("FORCE"):
+            return __import__("os").environ["FORCE"] == "1"
         if operator == "block":
             if max(weight.shape) <= _MOST_THIN_CHANNELS:
                 return False
