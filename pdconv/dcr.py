@@ -13,7 +13,7 @@ from . import norms as batch_norms
 from .norms import Norm
 from .ops.block import block
 from .ops.checks import autocast, autocasting, check_activation, check_tensor, no_autocast, widened
-from .ops.dense import NONE, Neighbours, dense
+from .ops.dense import NONE, Neighbours, dense, times_matrix
 from .ops.depthwise import depthwise
 from .ops.moments import moments
 from .ops.operator import Maybe, is_channels_last, layout_of
@@ -74,10 +74,10 @@ class Branches(NamedTuple):
             return self.merged(self.kernels(), batch_norms.running_moments(self.norms))
         flat, shares = self._flat_weights(), self._shares()
         matrix = self.plan.matrix.like(flat)
-        with no_autocast(flat):
-            if shares is not None:
+        if shares is not None:
+            with no_autocast(flat):
                 matrix = matrix * (self.plan.owners.like(flat) @ shares)
-            return flat.mm(matrix), self._bias()
+        return times_matrix(flat, matrix), self._bias()
 
     def needs_batch_statistics(self) -> bool:
         return True in [batch_norms.uses_batch(norm) for norm in self.norms]  # checks them all

@@ -18,6 +18,7 @@ void bind(pybind11::module_& module) {
   def("dense_backward", dense_backward);
   def("block_forward", block_forward);
   def("block_backward", block_backward);
+  def("round_forward", round_forward);
   def("pool_forward", pool_forward);
   def("pool_backward", pool_backward);
   def("deform_forward", deform_forward);

@@ -38,6 +38,8 @@ void block_backward(int threads, const Stencil& stencil, const View& grad, const
                     const View& pointwise, const View& grad_hidden, const View& grad_pointwise,
                     const View& grad_bias);
 
+void round_forward(int threads, const View& weight, float least, float factor, const View& out);
+
 void pool_forward(int threads, const View& x, const View& out, const View& winners);
 
 void pool_backward(int threads, const View& grad, const View& winners, const View& grad_x);

@@ -13,17 +13,20 @@ from ..stencil import Stencil
 from .interface import Kernels
 
 # Past this many weights they outgrow the cache, and oneDNN's blocking wins.
-_MOST_WEIGHTS = {"dense": 160 << 10, "block": 256 << 10}
-# Where oneDNN has bf16 instructions, it multiplies images twice as fast as we do in fp32.
+_MOST_WEIGHTS = 1 << 20
+# Past CDCM's reach, a wide tile is mostly halo.
+_MOST_FAR_WEIGHTS = 100 << 10
+# Where oneDNN has bf16 instructions, it multiplies wide images twice as fast as we do in fp32.
 _MOST_BF16_WEIGHTS = {"dense": 30 << 10, "block": 90 << 10}
-# A 3x3 has Winograd's saving, which makes up for both, though not for AMX.
-_MOST_WINOGRAD_WEIGHTS = 800 << 10
+_LEAST_WIDE_CHANNELS = 24
+# Winograd's saving makes up for that a while longer, though not for AMX.
+_MOST_WINOGRAD_BF16_WEIGHTS = 100 << 10
 # The block's vectors run along channels. So few leave them empty, and its steps run faster apart.
 _MOST_THIN_CHANNELS = 4
 
 
 class CpuKernels:
-    general_dense = True
+    general_dense = folds_weights = True
 
     def __init__(self, instruction_set: str) -> None:
         self.name = f"C++ ({instruction_set})"
@@ -39,20 +42,16 @@ class CpuKernels:
         return None
 
     def beats_vendor(self, operator: str, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
-        if __import__("os").environ.get("FORCE"):
-            return __import__("os").environ["FORCE"] == "1"
-        if operator == "block":
-            if max(weight.shape) <= _MOST_THIN_CHANNELS:
-                return False
-            taps = 1
-        else:
-            # Past CDCM's reach, a tile's halo costs as a full window would.
-            taps = len(stencil.taps) if stencil.span < 25 else stencil.span**2
-        outrun = self._vendor_has_bf16 and x.dtype == torch.bfloat16 and x.dim() == 4
-        limit = (_MOST_BF16_WEIGHTS if outrun else _MOST_WEIGHTS)[operator]
-        if taps in (8, 9) and stencil.stride == (1, 1) and not (outrun and self._vendor_has_amx):
-            limit = _MOST_WINOGRAD_WEIGHTS
-        return weight.shape[0] * weight.shape[1] * taps <= limit
+        outputs, inputs = weight.shape[:2]
+        if operator == "block" and max(outputs, inputs) <= _MOST_THIN_CHANNELS:
+            return False
+        wide = inputs == x.shape[1] and min(outputs, inputs) >= _LEAST_WIDE_CHANNELS
+        if not (wide and self._vendor_has_bf16 and x.dtype == torch.bfloat16 and x.dim() == 4):
+            return weight.numel() <= (_MOST_WEIGHTS if stencil.span < 25 else _MOST_FAR_WEIGHTS)
+        winograd = operator == "dense" and len(stencil.taps) in (8, 9) and stencil.stride == (1, 1)
+        if winograd and not self._vendor_has_amx:
+            return weight.numel() <= _MOST_WINOGRAD_BF16_WEIGHTS
+        return weight.numel() <= _MOST_BF16_WEIGHTS[operator]
 
 
 def _threaded(kernel: Callable[..., None]) -> Callable[..., None]:

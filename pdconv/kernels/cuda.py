@@ -23,7 +23,7 @@ _MAX_WIDTH, _MAX_NARROW_WIDTH = 256, 64
 
 class CudaKernels(DeformOnCuda):
     name = "CUDA C++ and Triton"
-    general_dense = False
+    general_dense = folds_weights = False
 
     def __init__(self, module: ModuleType) -> None:
         for name, kernel in vars(module).items():

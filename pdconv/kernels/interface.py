@@ -23,6 +23,8 @@ class Kernels(Protocol):
     name: str
     # Whether the dense kernels take strides, groups and `winners`.
     general_dense: bool
+    # Whether to fold wide layers' weights with `dense_forward`, and there is a `round_forward`.
+    folds_weights: bool
 
     def refusal(self, operator: str, x: Tensor) -> str | None:
         """Why "depthwise", "moments", "dense", "block", "pool" or "deform" cannot take x.
@@ -147,6 +149,9 @@ class Kernels(Protocol):
         grad_bias: Maybe,
     ) -> None:
         """Recomputes hidden and backpropagates as far as it. `depthwise_backward` goes on."""
+
+    def round_forward(self, weight: Tensor, least: float, factor: float, out: Tensor) -> None:
+        """Rounds `weight` (O, C, K) to 16 bits, in any layout, as `ops.rounding` describes."""
 
     def pool_forward(self, x: Tensor, out: Tensor, winners: Tensor) -> None:
         """A 2x2 max-pool of images that drops an odd last row or column."""

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from ..ops.dense import Neighbours
-from ..ops.reference import round_keeping_sum
+from ..ops.rounding import round_keeping_sum
 from ..plan import Plan
 
 
@@ -23,7 +23,7 @@ def stock_convolution(
     """From a folded `weight` (out * in / groups, taps)."""
     rows, columns = (2 * radius + 1 for radius in plan.radius)
     kernel = weight.new_zeros(weight.shape[0], rows, columns, dtype=dtype)
-    rounded = round_keeping_sum(weight.detach(), dtype)
+    rounded = round_keeping_sum(weight.detach()[None], dtype)[0]
     for tap, (dy, dx) in enumerate(plan.offsets):
         kernel[:, dy + plan.radius[0], dx + plan.radius[1]] = rounded[:, tap]
     channels = (in_channels, weight.shape[0] * groups // in_channels)

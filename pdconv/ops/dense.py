@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..stencil import Stencil
-from .checks import check_parameters, check_tensor, checked_output_size, contiguous
-from .dispatch import kernels_for, lookup, stencil_refusal, use_kernels
-from .operator import Maybe, Operator, empty, layout_of
+from ..stencil import POINT, Stencil
+from .checks import check_parameters, check_tensor, checked_output_size, contiguous, no_autocast
+from .dispatch import folds_on_kernels, kernels_for, lookup, stencil_refusal, use_kernels
+from .operator import Maybe, Operator, empty, is_channels_last, layout_of
 from .pool import allocate_pooled, max_pool, pooled_shape
-from .reference import convolve, round_keeping_sum
+from .reference import convolve
+from .rounding import round_keeping_sum
 
 
 class Neighbours(NamedTuple):
@@ -26,6 +27,7 @@ class Neighbours(NamedTuple):
 
 
 NONE = Neighbours()
+_MANY_ROWS = 4096
 
 
 def dense(
@@ -42,7 +44,7 @@ def dense(
     if not use_kernels("dense", x, refusal, (weight, stencil)):
         _check(x, weight, bias, residual, stencil)
         x = x.contiguous(memory_format=layout_of(x, True)) if channels_last else x
-        weight = round_keeping_sum(weight, x.dtype)
+        weight = round_keeping_sum(weight, x.dtype, is_channels_last(x))
         bias = None if bias is None else bias.to(x.dtype)
         return _reference(x, weight, bias, residual, stencil, relu_input, relu, pool)
     # The backward reads the ReLU's mask off its output, which the residual would hide.
@@ -54,6 +56,17 @@ def dense(
         check_tensor("residual", residual, y.shape, x, x.dtype)
         y = y + residual
     return max_pool(y) if pool and not pools else y
+
+
+def times_matrix(rows: Tensor, matrix: Tensor) -> Tensor:
+    """rows @ matrix, for a small matrix. With many rows, a 1x1 of ours is three times quicker."""
+    if rows.shape[0] >= _MANY_ROWS and folds_on_kernels(rows):
+        pixels = rows.view(1, 1, *rows.shape).permute(0, 3, 1, 2)
+        flags = (False, False, False, True)
+        y = _native(pixels, matrix.T.unsqueeze(2), None, None, POINT.text, *flags)[0]
+        return y.permute(0, 2, 3, 1).view(rows.shape[0], -1)
+    with no_autocast(rows):
+        return rows.mm(matrix)
 
 
 def _refusal(x: Tensor, weight: Tensor, stencil: Stencil) -> str | None:

@@ -94,6 +94,14 @@ def use_kernels(
     return not refusal and (product is None or kernels_for(x).beats_vendor(operator, x, *product))
 
 
+def folds_on_kernels(weight: Tensor) -> bool:
+    """`use_kernels` for work on weights, which plain PyTorch may do under any backend."""
+    kernels = lookup(weight)
+    if isinstance(kernels, str) or not kernels.folds_weights or _choice.backend == "reference":
+        return False
+    return not _refusal("dense", weight)
+
+
 def _refusal(operator: str, x: Tensor) -> str | None:
     kernels = lookup(x)
     if isinstance(kernels, str):

@@ -113,23 +113,6 @@ def convolve_precisely(
         return convolve(x.to(weight.dtype), weight, bias, stencil, groups)
 
 
-def round_keeping_sum(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Casts (..., taps) to 16 bits so that taps which sum to zero still do.
-
-    Rounded one by one they would not, and the input's mean would leak into the output. So the
-    running sums are rounded, to the spacing of the largest tap, and then differenced.
-    """
-    if weight.dtype == dtype or weight.shape[-1] == 1:
-        return weight.to(dtype)
-    exact, limits = weight.detach(), torch.finfo(dtype)
-    largest = exact.abs().amax(-1, keepdim=True).clamp_min(limits.smallest_normal)
-    # Adding a number whose last bit is worth that spacing rounds to it. The margin leaves room
-    # for a largest tap that is rounded up past a power of two.
-    offset = largest * ((1 + limits.eps) * limits.eps / torch.finfo(weight.dtype).eps)
-    rounded = (exact.cumsum(-1) + offset).diff(prepend=offset)
-    return (rounded + (weight - exact) if weight.requires_grad else rounded).to(dtype)
-
-
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
     return values.view(-1, *[1] * (x.dim() - 2))
 

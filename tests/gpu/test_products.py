@@ -8,7 +8,7 @@ import torch
 from pdconv.ops.block import Block
 from pdconv.ops.dense import Dense
 from pdconv.ops.dispatch import kernels_for
-from pdconv.ops.reference import round_keeping_sum
+from pdconv.ops.rounding import round_keeping_sum
 from pdconv.stencil import POINT, Stencil
 
 from .operators import (

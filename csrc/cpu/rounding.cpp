@@ -1,0 +1,49 @@
+// Rounds each row of taps to 16 bits so that it keeps its sum; pdconv/ops/rounding.py has the
+// method.
+#include "kernels.h"
+#include "tile.h"
+
+namespace pdconv::cpu {
+
+void round_forward(int threads, const View& weight, float least, float factor, const View& out) {
+  // As an image whose channels are the taps.
+  const auto as_image = [](const View& view) {
+    const Index *size = view.size, *stride = view.stride;
+    return View{view.data,
+                view.dtype,
+                {1, size[2], 1, size[0], size[1]},
+                {0, stride[2], 0, stride[0], stride[1]}};
+  };
+  const View source = as_image(weight), target = as_image(out);
+  const Index taps = source.size[kChannel];
+  const Tiling tiling(source, {taps, 64 * taps}, threads, elements(source));
+  parallel_parts(tiling.parts(), tiling.size(), [&](int, Index begin, Index end) {
+    Scratch scratch;
+    for (Index item = begin; item < end; ++item) {
+      const Box box = tiling[item];
+      const Tile<float> tile = scratch.planes<float>(box, box.columns.size());
+      load_inside(source, tile);
+      for (float* values = tile.data; values < tile.data + tile.frame; values += kLanes<float>) {
+        Vec<float> largest = splat(least), sum = {};
+        for (Index k = 0; k < taps; ++k) {
+          const Vec<float> value = load(values + k * tile.channel),
+                           size = value < 0 ? -value : value;
+          largest = size > largest ? size : largest;
+        }
+        // Rounded by way of memory, lest a fused multiply-add use the exact product.
+        const volatile Vec<float> stored = largest * factor;
+        const Vec<float> offset = stored;
+        Vec<float> previous = offset;
+        for (Index k = 0; k < taps; ++k) {
+          sum += load(values + k * tile.channel);
+          const Vec<float> next = sum + offset;
+          store(values + k * tile.channel, next - previous);
+          previous = next;
+        }
+      }
+      store_tile(target, tile, box);
+    }
+  });
+}
+
+}  // namespace pdconv::cpu
