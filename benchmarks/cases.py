@@ -28,6 +28,7 @@ class Case:
     detail: str = ""
     untuned: bool = False
     compile_ours: bool = False
+    as_function: bool = False
 
     @property
     def size(self) -> str:

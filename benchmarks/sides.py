@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from pdconv.layers.base import DifferenceConv
 
 from . import peers
 from .cases import ANY, FIRST, LAST, LAYOUTS, Case
+from .functions import CALLS
 from .literal import to_stock
 from .stock import Undeformed
 
@@ -112,7 +113,8 @@ def make_sides(
     layouts = LAYOUTS if case.layout == ANY else (case.layout,)
     inference = case.mode == "inference"
     ours = pdconv.fold(module, fused=True) if inference else module
-    sides = [Side(OURS, OURS, layouts[-1], ours, list(ours.parameters()))]
+    function = partial(CALLS[type(ours)], ours) if case.as_function else ours
+    sides = [Side(OURS, OURS, layouts[-1], function, list(ours.parameters()))]
     if case.compile_ours:
         sides = [_compiled(sides[0], OURS, OURS)]
 

@@ -1,6 +1,7 @@
-"""Times every public layer against best stock on seeded random shapes, and prints the worst."""
+"""Times every layer and function, or every network, against best stock on random shapes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from math import prod
 from random import Random
@@ -10,8 +11,10 @@ import torch
 from torch import nn
 
 import pdconv
+from pdconv import models
 
-from .cases import LAYOUTS, RADIAL, Case
+from .cases import ANY, LAYOUTS, RADIAL, Case
+from .functions import CALLS
 from .options import make_parser
 from .results import LEAST_SPEEDUP, SLACK_MS, Result
 from .runner import Settings
@@ -25,6 +28,7 @@ LAYERS = (*IMAGES, *CLIPS, "DiffBlock2d", "Fused", *DEFORMABLE)
 PRECISIONS = ("fp32", "bf16")
 # These keep a case near a second. torchvision's operator is that much slower than a convolution.
 MAX_ELEMENTS, MAX_PRODUCTS, DEFORMABLE_COST = 2_000_000, 600_000_000, 16
+MAX_NETWORK_PIXELS = 200_000
 EFFORT = Effort(rounds=5, seconds=0.3, turn=0.01)
 
 
@@ -67,9 +71,8 @@ def _fused(relu: bool, residual: bool, pool: bool, **arguments: Any) -> nn.Modul
     return pdconv.Fused(layer, relu=relu, residual=residual, pool=pool)
 
 
-def draw(seed: int, index: int, compiling: bool = False) -> tuple[Case, bool]:
-    """A case, which depends on no other, and whether it runs on one thread."""
-    random, layer = Random(f"{seed}/{index}"), LAYERS[index % len(LAYERS)]
+def _draw_layer(random: Random, index: int) -> tuple[Case, list[str]]:
+    layer = LAYERS[index % len(LAYERS)]
     cost = DEFORMABLE_COST if layer in DEFORMABLE else 1
     while True:
         arguments = _draw_arguments(random, layer)
@@ -83,13 +86,41 @@ def draw(seed: int, index: int, compiling: bool = False) -> tuple[Case, bool]:
             break
     make: Callable[..., nn.Module] = _fused if layer == "Fused" else getattr(pdconv, layer)
     mode, layout = random.choice(["forward", "step"]), random.choice(LAYOUTS)
-    precision, one_thread = random.choice(PRECISIONS), random.random() < 0.5
-    compile_ours = compiling and random.random() < 0.5
-    notes = [f"{name}={value}" for name, value in arguments.items() if value is not False]
-    notes += ["one thread"] * one_thread + ["pdconv compiled"] * compile_ours
+    notes = [f"{name}={value}" for name, value in arguments.items() if value is not False][1:]
     shape, build = (batch, inputs, *frames, *sides), partial(make, **arguments)
-    details = (mode, layout, precision, f" ({', '.join(notes[1:])})")
-    return Case(f"#{index} {layer}", shape, build, *details, True, compile_ours), one_thread
+    return Case(layer, shape, build, mode, layout), notes
+
+
+def _draw_network(random: Random, index: int) -> tuple[Case, list[str]]:
+    name = models.names()[index % len(models.names())]
+    # The ImageNet backbones cost that much more for a pixel.
+    most = MAX_NETWORK_PIXELS // (8 if name in ("ddnet", "stdnet-eff") else 1)
+    while True:
+        frames = [_spread(random, 2, 8)] if name.startswith("stdnet") else []
+        batch, sides = _spread(random, 1, 64), [_spread(random, 64, 1024) for _ in range(2)]
+        if batch * prod(frames + sides) <= most:
+            break
+    mode = random.choice(["inference", "step"])
+    return Case(name, (batch, 3, *frames, *sides), partial(models.create, name), mode, ANY), []
+
+
+def draw(
+    seed: int, index: int, compiling: bool = False, network: bool = False
+) -> tuple[Case, bool]:
+    """A case, which depends on no other, and whether it runs on one thread."""
+    random = Random(f"{seed}/{index}")
+    case, notes = (_draw_network if network else _draw_layer)(random, index)
+    precision, one_thread = random.choice(PRECISIONS), random.random() < 0.5
+    compiled = random.random() < 0.5 and compiling
+    as_function = random.random() < 0.3 and getattr(pdconv, case.family, None) in CALLS
+    notes += ["one thread"] * one_thread + ["pdconv compiled"] * compiled
+    notes += ["as a function"] * as_function
+    options: Any = {"untuned": True, "compile_ours": compiled, "as_function": as_function}
+    names: Any = {
+        "family": f"#{index} {case.family}",
+        "detail": f" ({', '.join(notes)})" * bool(notes),
+    }
+    return replace(case, precision=precision, **names, **options), one_thread
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -100,15 +131,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--only", type=int, nargs="+", metavar="N", help="run just the cases with these numbers")
     add("--worst", type=int, default=10, help="how many to list at the end (default: 10)")
     add("--compile", action="store_true", help="compile stock, and pdconv in half of the cases")
+    add("--networks", action="store_true", help="draw networks, in place of layers and functions")
     options = parser.parse_args(arguments)
     if options.count < 1:
         parser.error(f"--count must be positive, not {options.count}")
     compiling = "all" if options.compile else "none"
-    settings = Settings(options.device, compiling, probing=False, effort=EFFORT)
+    settings = Settings(options.device, compiling, peers=False, probing=False, effort=EFFORT)
     measured: list[Result] = []
     failures, threads = [], torch.get_num_threads()
     for index in options.only or range(options.count):
-        case, one_thread = draw(options.seed, index, options.compile)
+        case, one_thread = draw(options.seed, index, options.compile, options.networks)
         torch.set_num_threads(1 if one_thread else threads)
         outcome = attempt(case, settings)
         torch.set_num_threads(threads)

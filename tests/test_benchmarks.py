@@ -212,7 +212,11 @@ def test_the_sweep_covers_every_layer(monkeypatch, capsys):
     monkeypatch.setattr(sweep, "PRECISIONS", ["fp32"])
     assert sweep.draw(1, 5)[0].name == sweep.draw(1, 5)[0].name != sweep.draw(2, 5)[0].name
     assert sweep.main(["--seed", "1", "--count", "33"]) == 0
-    assert "of 33 are under" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "of 33 are under" in printed and "as a function" in printed
+    monkeypatch.setattr(sweep, "MAX_NETWORK_PIXELS", 8000)
+    assert sweep.main(["--networks", "--only", "8"]) == 0
+    assert "pidinet-tiny" in capsys.readouterr().out
 
 
 def test_the_demo_learns_and_cuts_out(monkeypatch, tmp_path, capsys):
