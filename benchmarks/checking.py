@@ -42,5 +42,5 @@ def check(name: str, found: Tensor, allowed: Tensor) -> None:
             part = f"gradient {index}" if index else "output"
             raise WrongResult(
                 f"{name}'s {part} is off the fp32 branches' by {error:.2g}, and {limit:.2g} is "
-                "allowed, so nothing was timed"
+                "allowed, so it was not timed"
             )

@@ -12,7 +12,7 @@ from torch import Tensor
 from . import checking, machine, probes
 from .cases import ANY, Case
 from .results import Figures, Result
-from .sides import OURS, PLAIN, Batch, Side, build_module, make_inputs, make_sides
+from .sides import BRANCHES, OURS, PLAIN, Batch, Side, build_module, make_inputs, make_sides
 from .timing import CLOCKS, Effort, interleave
 
 MIB = 1 << 20
@@ -31,7 +31,7 @@ class Settings:
 
 
 def measure(case: Case, settings: Settings) -> list[Result]:
-    """One result for each of the device's clocks. Raises `WrongResult` if any side disagrees."""
+    """One result for each of the device's clocks. Raises `WrongResult` if it cannot compare."""
     device = settings.device
     keep_freed_memory()
     torch.backends.cudnn.benchmark = True
@@ -47,7 +47,7 @@ def measure(case: Case, settings: Settings) -> list[Result]:
         copies = range(_rotation(batch, device))
         batches = {layout: [batch.copy(layout) for _ in copies] for layout in layouts}
         with _precision(case, device):
-            _check(case, sides, batches, truth)
+            sides = _right_sides(case, sides, batches, truth, absent)
             results = [
                 Result(case.name, clock, _time(sides, batches, clock, settings), absent)
                 for clock in CLOCKS[device.type]
@@ -82,10 +82,14 @@ def _rotation(batch: Batch, device: torch.device) -> int:
     return min(-(-2 * cache // batch.inputs[0].nbytes), MAX_ROTATION)
 
 
-def _check(
-    case: Case, sides: Sequence[Side], batches: dict[str, list[Batch]], truth: list[Tensor]
-) -> None:
-    """It also warms each side up, which is when Inductor compiles."""
+def _right_sides(
+    case: Case,
+    sides: Sequence[Side],
+    batches: dict[str, list[Batch]],
+    truth: list[Tensor],
+    absent: dict[str, str],
+) -> list[Side]:
+    """Moves wrong baselines to `absent`. It also warms each side up, so Inductor compiles."""
     exact = truth[0].is_cpu and case.precision == "fp32"  # a GPU's fp32 products are TF32
     # Through a whole network, rounding alone swamps some of the small gradients.
     jointly = not exact and case.layout == ANY
@@ -93,9 +97,17 @@ def _check(
         side.name: checking.errors(side(batches[side.layout][0]), truth, jointly) for side in sides
     }
     allowed = checking.limits(errors[sides[1].name], exact)
-    for side in sides:
-        if side.role != PLAIN:
-            checking.check(side.name, errors[side.name], allowed)
+    checking.check(OURS, errors[OURS], allowed)
+    for side in sides[1:]:
+        try:
+            if side.role != PLAIN:
+                checking.check(side.name, errors[side.name], allowed)
+        except checking.WrongResult as error:
+            absent[side.name] = str(error)
+    right = [side for side in sides if side.name not in absent]
+    if not any(side.role == BRANCHES for side in right):
+        raise checking.WrongResult(absent[sides[1].name])
+    return right
 
 
 def _lap(side: Side, batches: Sequence[Batch]) -> object:

@@ -51,8 +51,8 @@ class Branches(NamedTuple):
     def kernels(self) -> Tensor:
         """Each branch's own stencil: (B, out * in / groups, taps)."""
         flat = self._flat_weights()
-        with no_autocast(flat):
-            return flat @ self.plan.branch_matrices.like(flat)
+        kernels = times_matrix(flat, self.plan.branch_matrix.like(flat))
+        return kernels.view(flat.shape[0], len(self.weights), -1).transpose(0, 1).contiguous()
 
     def mix(self, statistics: Tensor) -> tuple[Tensor, Tensor]:
         """The scale (B, out) of each branch's output, and the one bias that is left."""

@@ -70,10 +70,10 @@ class Plan:
             for row in branch
         ]
         zeros = [0.0] * len(self.offsets)
-        # (weights of all branches, taps), and the same with all but one branch blanked out.
+        # (weights of all branches, taps), and the same with a set of taps for each branch.
         self.matrix = Constant([row for _, row in rows])
-        self.branch_matrices = Constant(
-            [[row if owner == b else zeros for owner, row in rows] for b in range(len(branches))]
+        self.branch_matrix = Constant(
+            [zeros * owner + row + zeros * (len(branches) - 1 - owner) for owner, row in rows]
         )
         # (weights, 1, branches): hands each weight its branch's share.
         self.owners = Constant([[[owner == b for b in range(len(branches))]] for owner, _ in rows])

@@ -148,9 +148,16 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
       const Epilogue<R> epilogue{output.open(box), biases.data(), relu, addend.read(box)};
       const auto convolve_band = [&](const Box& band) {
         if (!winners) return convolver.run(in, epilogue, band, band.frames);
-        const Tile<R> large = unpooled_output.tile<R>(unpooled(band));
-        convolver.run(in, {large, biases.data()}, large.box, band.frames);
-        pool_tile(large, epilogue.out.part(band), winners);
+        // In pieces that are still in the first cache when they are pooled.
+        const Index length = band.columns.size(), pieces = ceil_div(length * outputs, 1536);
+        for (Index i = 0, step = round_up(ceil_div(length, pieces), 3); i < length; i += step) {
+          Box piece = band;
+          piece.columns =
+              overlap(band.columns, {band.columns.begin + i, band.columns.begin + i + step});
+          const Tile<R> large = unpooled_output.tile<R>(unpooled(piece));
+          convolver.run(in, {large, biases.data()}, large.box, band.frames);
+          pool_tile(large, epilogue.out.part(piece), winners);
+        }
       };
       if (winograd) {
         winograd->run(in, box, epilogue);
@@ -296,9 +303,8 @@ void backward(int threads, const Stencil& stencil, const View& grad, const View&
             gather(band, {band.frames.end, copies.end});
       });
       output.close();
-      const Box own = divided(box.with_channels(outputs), sy, sx);
-      if (grad_bias && !own.empty())
-        add_channel_sums(Lanes::kChannels, g, own, totals.row(part, 0));
+      if (grad_bias)
+        add_channel_sums(Lanes::kChannels, g, box.with_channels(outputs), totals.row(part, 0));
     }
     if (winograd) winograd->finish();
   });
@@ -311,6 +317,7 @@ template <class R>
 void bias_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
                    const View& weight, const View& relu_out, const View& winners,
                    const View& grad_bias) {
+  if (!relu_out && !winners) return sum_channels(threads, grad, grad_bias);
   Stencil point;
   point.count = 1;
   backward<R>(threads, point, grad, output_shape(stencil, x), weight, false, relu_out, winners, {},
@@ -336,7 +343,7 @@ void dense_backward(int threads, const Stencil& stencil, const View& grad, const
                     const View& grad_x, const View& grad_weight, const View& grad_bias) {
   with_real_type(x.dtype, [&](auto real) {
     using R = decltype(real);
-    const bool bias_apart = grad_bias && !tiles_cover_outputs(stencil);
+    const bool bias_apart = grad_bias && (is_strided(stencil) || !tiles_cover_outputs(stencil));
     if (bias_apart)
       bias_backward<R>(threads, stencil, grad, x, weight, relu_out, winners, grad_bias);
     const View& bias_here = bias_apart ? View{} : grad_bias;

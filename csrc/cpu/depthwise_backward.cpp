@@ -3,43 +3,11 @@
 #include "depthwise.h"
 #include "direct.h"
 #include "kernels.h"
+#include "phases.h"
 #include "prefetch.h"
 
 namespace pdconv::cpu {
 namespace {
-
-// The inputs that lie `offset` past the multiples of a stride are all reached by the same taps, and
-// to them those are a stencil with no stride.
-struct Phase {
-  Tap offset;
-  Stencil stencil;  // with no readers for the other taps
-  std::vector<TapOrder> orders;
-};
-
-// Without `branches`, all taps make one.
-std::vector<Phase> split_phases(const Stencil& whole, Tap period, int branches, bool downward) {
-  const auto offset_of = [&](int k) {
-    const auto modulo = [](int i, int n) { return (i % n + n) % n; };
-    return std::pair{modulo(whole.taps[k].y, period.y), modulo(whole.taps[k].x, period.x)};
-  };
-  std::vector<Phase> phases;
-  bool placed[kMaxTaps] = {};
-  for (int first = 0; first < whole.count; ++first) {
-    if (placed[first]) continue;
-    const auto [y, x] = offset_of(first);
-    Phase& phase = phases.emplace_back(Phase{{0, y, x}, whole, {}});
-    phase.stencil.stride_y = phase.stencil.stride_x = 1;
-    for (int k = 0; k < whole.count; ++k) {
-      const bool own = offset_of(k) == offset_of(first);
-      const Tap tap = whole.taps[own ? k : first];
-      phase.stencil.taps[k] = {tap.t, (tap.y - y) / period.y, (tap.x - x) / period.x};
-      phase.stencil.readers[k] = !own ? 0 : branches ? whole.readers[k] : 1;
-      placed[k] |= own;
-    }
-    phase.orders = branch_orders(phase.stencil, std::max(branches, 1), -1, downward);
-  }
-  return phases;
-}
 
 template <class R>
 class Backward {
@@ -54,13 +22,18 @@ class Backward {
         reach_(stencil),
         passes_(std::max(branches, 1)),
         period_{1, stencil.stride_y, lanes == Lanes::kColumns ? 1 : stencil.stride_x},
-        phases_(split_phases(stencil, period_, branches, slides_down(tensors.x, lanes, stencil))),
+        phases_(split_phases(stencil, period_, branches > 0)),
         tiling_(tensors.x, shape(branches ? 2 : 1), threads,
                 elements(tensors.x) *
                     ((branches ? 3 * branches : 2) * stencil.count / (period_.y * 1.0 * period_.x) +
                      12) /
                     kLanes<R>),
-        gradients_(tiling_.parts(), passes_, stencil.count, tensors) {}
+        gradients_(tiling_.parts(), passes_, stencil.count, tensors) {
+    for (const Phase& phase : phases_) {
+      orders_.push_back(
+          branch_orders(phase.stencil, passes_, -1, slides_down(tensors.x, lanes, stencil)));
+    }
+  }
 
   const Lanes lanes;
 
@@ -73,9 +46,9 @@ class Backward {
     const auto gathered = [&](const Box& box) {
       return divided(reach_.reversed().around(box), sy, sx);
     };
-    const auto writes = [](const Phase& phase) { return phase.orders[0].count > 0; };
+    const auto writes = [](const auto& orders) { return orders[0].count > 0; };
     const bool writes_all =
-        std::count_if(phases_.begin(), phases_.end(), writes) == Index{period_.y} * period_.x;
+        std::count_if(orders_.begin(), orders_.end(), writes) == Index{period_.y} * period_.x;
     parallel_parts(tiling_.parts(), tiling_.size(), [&](int part, Index begin, Index end) {
       Source source(arguments...);
       Scratch spread;
@@ -102,8 +75,8 @@ class Backward {
               add_channel_sums(lanes, grad, group.narrowed(own), gradients_.bias(part));
             if (period_.x != sx) grad = with_zeros_between(grad.plane(group.channel), spread);
             const bool first = writes_all && branch == 0;
-            for (const Phase& phase : phases_) {
-              gather(part, group, phase, branch, grad,
+            for (size_t i = 0; i < phases_.size(); ++i) {
+              gather(part, group, phases_[i], orders_[i][branch], grad,
                      {tiles.x, first ? tiles.carry : tiles.grad_x, tiles.grad_x}, padded.frames);
             }
           }
@@ -140,9 +113,8 @@ class Backward {
     return wide;
   }
 
-  void gather(int part, const Group<R>& group, const Phase& phase, int branch, const Tile<R>& grad,
-              Tiles tiles, Range padded) {
-    const TapOrder& order = phase.orders[branch];
+  void gather(int part, const Group<R>& group, const Phase& phase, const TapOrder& order,
+              const Tile<R>& grad, Tiles tiles, Range padded) {
     for (Tile<R>* tile : {&tiles.x, &tiles.carry, &tiles.grad_x}) {
       if (*tile && is_strided(stencil_)) *tile = every_nth(*tile, period_, phase.offset);
     }
@@ -162,7 +134,7 @@ class Backward {
       if (!box.frames.contains(t)) visit(t, tiles.grad_x);
     }
     for (int i = 0; i < order.count; ++i)
-      gradients_.add_weight(part, group, branch, order.index[i], sums.weights[i]);
+      gradients_.add_weight(part, group, order.branch, order.index[i], sums.weights[i]);
     gradients_.add_affine(part, group, sums.affine);
   }
 
@@ -173,6 +145,7 @@ class Backward {
   const int passes_;
   const Tap period_;
   const std::vector<Phase> phases_;
+  std::vector<std::vector<TapOrder>> orders_;  // by phase and branch
   const Tiling tiling_;
   ParameterGradients<R> gradients_;
 };

@@ -4,6 +4,7 @@
 
 #include "copy.h"
 #include "depthwise.h"
+#include "phases.h"
 
 namespace pdconv::cpu {
 namespace {
@@ -71,33 +72,44 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
   const Index inputs = weight.size[1], taps = stencil.count;
   const Grouping grouping{inputs, weight.size[0] * inputs / x.size[kChannel]};
   const Tiling tiling = thin_tiling<R>(threads, stencil, out, x, grouping);
-  const Reach reach(stencil);
+  const std::vector<Phase> phases =
+      split_phases(stencil, {1, stencil.stride_y, stencil.stride_x}, false);
+  const Index halo = Reach(stencil).halo().x / stencil.stride_x;
   parallel_claims(tiling.parts(), tiling.size(), [&](auto&& take) {
     Scratch input, output;
     Term terms[kMaxTaps];
     for (Index item; take(item);) {
-      const Box box = tiling[item], needed = reach.around(box);
-      const Tile<R> result = output.planes<R>(box, needed.columns.size());
+      const Box box = tiling[item];
+      const Tile<R> result = output.planes<R>(box, box.columns.size() + halo);
       for (Index o = box.channels.begin; o < box.channels.end; ++o) {
         std::fill_n(result.plane(o).data, result.channel, bias ? bias.at<R>()[o] : R{0});
       }
-      grouping.for_each_turn(box.channels, [&](Range channels) {
-        const Tile<R> in = input.planes<R>(needed.with_channels(channels), result.row);
-        load_tile(x, in, {stencil.replicate_time, nullptr, nullptr, relu_input});
-        for (int k = 0; k < taps; ++k) terms[k] = {k, in.offset(stencil.taps[k])};
+      const auto add = [&](const Phase& phase, Range channels) {
+        const Box needed = Reach(phase.stencil).around(box.with_channels(channels));
+        const Tile<R> in = input.planes<R>(needed, result.row);
+        load_tile(phase.of(x), in, {stencil.replicate_time, nullptr, nullptr, relu_input});
+        const Tap corner = Reach(phase.stencil).low;
+        Index count = 0;
+        for (int k = 0; k < taps; ++k) {
+          if (phase.stencil.readers[k])
+            terms[count++] = {k, in.offset(phase.stencil.taps[k]) - in.offset(corner)};
+        }
         grouping.for_each_group(channels, box.channels, [&](Range sources, Range results) {
           Product<R> p;
           p.rows = results.size(), p.columns = run_length(in, box), p.depth = sources.size();
           p.a = weight.at<R>(results.begin, sources.begin % inputs);
           p.a_row = inputs * taps, p.a_depth = taps;
           p.b_depth = in.channel, p.c_row = p.addend_row = result.channel;
-          p.terms = terms, p.term_count = taps;
+          p.terms = terms, p.term_count = count;
           for (Index t = box.frames.begin; t < box.frames.end; ++t) {
-            p.b = in.plane(sources.begin).at(t, box.rows.begin, box.columns.begin);
+            p.b = in.plane(sources.begin).data + (t - box.frames.begin) * in.frame;
             p.addend = p.c = result.plane(results.begin).at(t, box.rows.begin, box.columns.begin);
             multiply(p);
           }
         });
+      };
+      grouping.for_each_turn(box.channels, [&](Range channels) {
+        for (const Phase& phase : phases) add(phase, channels);
       });
       if (relu) combine_planes(result, result, [](Vec<R> y, Vec<R>) { return cpu::relu(y); });
       if (residual) {
@@ -110,11 +122,13 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
   });
 }
 
-// Each pair of an output and an input channel is a channel of a depthwise stencil.
+// Each pair of an output and an input channel is a channel of a depthwise stencil. It writes only
+// the gradients of the phase's inputs and taps.
 template <class R>
-void backward(int threads, const Stencil& stencil, const View& grad, const View& x,
-              const View& weight, bool relu_input, const View& relu_out, const View& grad_x,
-              const View& grad_weight, const View& grad_bias) {
+void backward(int threads, const Phase& phase, const View& grad, const View& x, const View& weight,
+              bool relu_input, const View& relu_out, const View& grad_x, const View& grad_weight,
+              const View& grad_bias) {
+  const Stencil& stencil = phase.stencil;
   const Index outputs = weight.size[0], inputs = weight.size[1], pairs = outputs * inputs;
   const Grouping grouping{pairs / x.size[kChannel], inputs};
   const View by_pair{
@@ -122,7 +136,7 @@ void backward(int threads, const Stencil& stencil, const View& grad, const View&
   const Matrices<R> weights(by_pair, 1, 0);
   const Tiling tiling = thin_tiling<R>(threads, stencil, x, grad, grouping);
   const Reach reach(stencil);
-  const TapOrder order(stencil, -1, -1, true);
+  const TapOrder order(stencil, 0, -1, true);
   Totals totals(tiling.parts(), stencil.count + 1, pairs);
   parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
     Scratch input, output, gradient, rectified;
@@ -155,6 +169,7 @@ void backward(int threads, const Stencil& stencil, const View& grad, const View&
           add_channel_sums(Lanes::kColumns, g, from.narrowed(box), totals.row(part, stencil.count));
       };
       grouping.for_each_turn(box.channels, [&](Range channels) {
+        if (!phase.used) return;
         const Tile<R> g = gradient.planes<R>(needed.with_channels(channels), in.row);
         load_tile(grad, g);
         if (relu_out) {
@@ -173,12 +188,12 @@ void backward(int threads, const Stencil& stencil, const View& grad, const View&
     }
   });
   for (int k = 0; grad_weight && k < stencil.count; ++k) {
-    totals.write(k, pairs, grad_weight.at<R>() + k, stencil.count);
+    if (stencil.readers[k]) totals.write(k, pairs, grad_weight.at<R>() + k, stencil.count);
   }
   if (grad_bias) totals.write(stencil.count, outputs, grad_bias.at<R>());
 }
 
-// Rough cycles for a pixel, each way.
+// Rough cycles for a pixel of the output, each way.
 template <class R>
 class Costs {
   static constexpr int L = kLanes<R>;
@@ -187,17 +202,21 @@ class Costs {
   Costs(const Stencil& stencil, const View& x, const View& y, const View& weight)
       : inputs(weight.size[1]),
         outputs(weight.size[0] * inputs / x.size[kChannel]),
-        applies_(!is_strided(stencil) && std::min(inputs, outputs) < L),
+        applies_(std::max(stencil.stride_y, stencil.stride_x) <= 2 &&
+                 std::min(inputs, outputs) < L &&
+                 std::min(x.size[kRow], x.size[kColumn]) >= 2 * is_strided(stencil)),
         taps_(stencil.count * x.size[kChannel] / inputs) {
     const Tap halo = Reach(stencil).halo();
     waste_ = (1.0 + 1.0 * halo.x / x.size[kColumn]) * (1.0 + 0.5 * halo.y / x.size[kRow]);
     for (const View* view : {&x, &y}) {
       const Index channels = view->size[kChannel];
-      const double transposition = ceil_div(channels, L) * L / 6.0;
-      columns_ += 3.0 * channels / L;
+      const double pixels = view == &x ? stencil.stride_y * stencil.stride_x : 1;
+      const double transposition = pixels * ceil_div(channels, L) * L / 6.0;
+      const bool skips = view == &x && stencil.stride_x > 1;
+      columns_ += pixels * (skips ? 8.0 : 3.0) * channels / L;
       if (view->stride[kColumn] == 1) {
         channels_ += 1.5 * transposition;
-      } else if (channels > kMostShuffledChannels) {
+      } else if (channels * (1 + skips) > kMostShuffledChannels) {
         columns_ += transposition;
       }
     }
@@ -251,13 +270,17 @@ bool try_thin_backward(int threads, const Stencil& stencil, const View& grad, co
     const double frames = x.size[kTime],
                  vectors = std::min(elements(x) / (x.size[kBatch] * x.size[kChannel]), 1000.0) /
                            kLanes<R>;
-    const double pair = (1.2 + 2.0 / stencil.count) *
+    const double phases = stencil.stride_y * stencil.stride_x;
+    const double pair = (1.2 + 2.0 * phases / stencil.count) *
                             (frames + Reach(stencil).halo().t * stencil.replicate_time) / frames +
-                        20 / vectors;
+                        20 * phases / vectors;
     thin = costs.columns_win(costs.inputs * costs.outputs * pair, products);
-    if (thin)
-      backward<R>(threads, stencil, grad, x, weight, relu_input, relu_out, grad_x, grad_weight,
-                  grad_bias);
+    if (!thin) return;
+    for (const Phase& phase :
+         split_phases(stencil, {1, stencil.stride_y, stencil.stride_x}, false, bool(grad_x))) {
+      backward<R>(threads, phase, grad, phase.of(x), weight, relu_input, relu_out, phase.of(grad_x),
+                  grad_weight, grad_bias);
+    }
   });
   return thin;
 }

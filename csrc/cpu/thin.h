@@ -7,7 +7,8 @@
 namespace pdconv::cpu {
 
 // These take the arguments of `dense_forward` and `dense_backward` but for the pool's. They do
-// nothing, and return false, where vectors along channels should be faster.
+// nothing, and return false, where vectors along channels should be faster. With a stride, there
+// must be no `grad_bias`.
 bool try_thin_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
                       const View& bias, const View& residual, bool relu_input, bool relu,
                       const View& out);

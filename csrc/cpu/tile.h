@@ -145,7 +145,7 @@ class Window {
   // An absent tensor gives an absent tile.
   Tile<R> open(const Box& box) {
     if (!view_) return tile_ = {};
-    if (!direct_) return tile_ = scratch_.tile<R>(box, lanes_);
+    if (!direct_) return tile_ = spare(box, true);
     R* data =
         view_.at<R>(box.n, box.channels.begin, box.frames.begin, box.rows.begin, box.columns.begin);
     const bool planar = lanes_ == Lanes::kColumns;
@@ -159,7 +159,7 @@ class Window {
     const bool as_stored =
         !prologue.scale && !prologue.relu && box.within(view_).pixels() == box.pixels();
     if (!view_ || (direct_ && as_stored && !box.empty())) return open(box);
-    tile_ = scratch_.tile<R>(box, lanes_);
+    tile_ = spare(box, !prologue.scale);
     load_tile(view_, tile_, prologue);
     return tile_;
   }
@@ -170,6 +170,14 @@ class Window {
   }
 
  private:
+  // Pixels narrower than a vector are copied fastest with no gaps between them.
+  Tile<R> spare(const Box& box, bool may_pack) {
+    const Index channels = box.channels.size();
+    const bool packs = may_pack && lanes_ == Lanes::kChannels && channels < kLanes<R> &&
+                       view_.stride[kColumn] == channels;
+    return packs ? scratch_.tile<R>(box, channels) : scratch_.tile<R>(box, lanes_);
+  }
+
   const View& view_;
   Lanes lanes_;
   bool direct_;

@@ -23,6 +23,7 @@ _LEAST_WIDE_CHANNELS = 24
 _MOST_WINOGRAD_BF16_WEIGHTS = 100 << 10
 # The block's vectors run along channels. So few leave them empty, and its steps run faster apart.
 _MOST_THIN_CHANNELS = 4
+_MOST_THIN_ELEMENTS = 8 << 10  # but not on an input so small that each call counts
 
 
 class CpuKernels:
@@ -44,7 +45,7 @@ class CpuKernels:
     def beats_vendor(self, operator: str, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
         outputs, inputs = weight.shape[:2]
         if operator == "block" and max(outputs, inputs) <= _MOST_THIN_CHANNELS:
-            return False
+            return not torch.compiler.is_compiling() and x.numel() <= _MOST_THIN_ELEMENTS
         wide = inputs == x.shape[1] and min(outputs, inputs) >= _LEAST_WIDE_CHANNELS
         if not (wide and self._vendor_has_bf16 and x.dtype == torch.bfloat16 and x.dim() == 4):
             return weight.numel() <= (_MOST_WEIGHTS if stencil.span < 25 else _MOST_FAR_WEIGHTS)

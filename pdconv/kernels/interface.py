@@ -29,7 +29,7 @@ class Kernels(Protocol):
     def refusal(self, operator: str, x: Tensor) -> str | None:
         """Why "depthwise", "moments", "dense", "block", "pool" or "deform" cannot take x.
 
-        torch.compile traces this and `beats_vendor`: they read no size but the channels.
+        torch.compile traces this and `beats_vendor`: there they read no size but the channels.
         """
 
     def beats_vendor(self, operator: str, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:

@@ -27,7 +27,7 @@ class Neighbours(NamedTuple):
 
 
 NONE = Neighbours()
-_MANY_ROWS = 4096
+_MANY_WEIGHTS = 24 << 10
 
 
 def dense(
@@ -60,7 +60,7 @@ def dense(
 
 def times_matrix(rows: Tensor, matrix: Tensor) -> Tensor:
     """rows @ matrix, for a small matrix. With many rows, a 1x1 of ours is three times quicker."""
-    if rows.shape[0] >= _MANY_ROWS and folds_on_kernels(rows):
+    if rows.numel() >= _MANY_WEIGHTS and folds_on_kernels(rows):
         pixels = rows.view(1, 1, *rows.shape).permute(0, 3, 1, 2)
         flags = (False, False, False, True)
         y = _native(pixels, matrix.T.unsqueeze(2), None, None, POINT.text, *flags)[0]
