@@ -14,6 +14,7 @@ from torch.func import functional_call
 
 import pdconv
 from pdconv import functional
+from pdconv.ops.dispatch import MAX_SPAN
 from pdconv.plan import MAX_STEP
 
 from ..strategies import NAMES
@@ -190,6 +191,9 @@ class Calls:
     def stencil(self):
         inputs, outputs = self.channels(), self.channels()
         taps = self.offsets(self.random.choice([1, 5, 31]))
+        # Too wide for the dense kernels, so PyTorch gets it, with the weights rounded by ours.
+        if too_wide := self.dtype.itemsize == 2 and self.chance():
+            taps += [(0, -MAX_SPAN), (0, 1)]
         clip = self.chance(0.2)
         flags = {"relu_input": self.chance(), "relu": self.chance(0.3)}
         flags["pool"] = not clip and self.chance(0.3)
@@ -203,7 +207,8 @@ class Calls:
         def function(**tensors):
             return functional.dense_stencil(**tensors, taps=functional.make_stencil(taps), **flags)
 
-        return Call(f"dense_stencil {taps} {flags}", function, tensors, any(flags.values()))
+        description, backend = f"dense_stencil {taps} {flags}", "auto" if too_wide else "native"
+        return Call(description, function, tensors, any(flags.values()), backend=backend)
 
     def block(self):
         inputs, downsample = self.channels(), self.chance(0.4)
