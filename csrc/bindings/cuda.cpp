@@ -13,10 +13,10 @@ namespace {
 // Python passes the context's fields first. `allocate(bytes)` returns a tensor on the device.
 template <class... Parameters>
 void def(py::module_& module, const char* name, void (*kernel)(const Context&, Parameters...)) {
-  module.def(name, [kernel](int device, int multiprocessors, uintptr_t stream, py::handle allocate,
-                            Parameters... arguments) {
+  module.def(name, [kernel](int device, int multiprocessors, size_t shared_bytes, uintptr_t stream,
+                            py::handle allocate, Parameters... arguments) {
     std::vector<py::object> scratch;
-    const Context context{device, multiprocessors, reinterpret_cast<void*>(stream),
+    const Context context{device, multiprocessors, shared_bytes, reinterpret_cast<void*>(stream),
                           [&](size_t bytes) {
                             const py::gil_scoped_acquire held;
                             scratch.push_back(allocate(bytes));

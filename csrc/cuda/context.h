@@ -11,6 +11,7 @@ namespace pdconv::cuda {
 struct Context {
   int device = 0;
   int multiprocessors = 1;
+  size_t shared_bytes = 0;  // the most that a block may ask for
   void* stream = nullptr;
   std::function<void*(size_t bytes)> allocate;
 

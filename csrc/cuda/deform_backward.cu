@@ -39,22 +39,24 @@ static __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   if (s.team() >= s.samples) return;
   const Site site = s.site_of(s.team());
   const auto sample = s.sample_at(site);
+  const auto corners = s.corners(site, sample);
   const bool wants_dots = grad_offset || grad_mask;
   R dots[4] = {};
   s.template for_own_packs<N>(site, [&](unsigned c) {
     const auto grad = sample_gradient<N>(s, site, c, incoming, taps);
     if (wants_dots || columns) {
-      const auto value = s.template value<N>(site, sample, c, [&](int corner, const auto& pixel) {
+      const auto value = s.template value<N>(corners, c, [&](int corner, const auto& pixel) {
 #pragma unroll
         for (int i = 0; i < N; ++i) dots[corner] += grad[i] * pixel[i];
       });
       if (columns) store<N>(columns + s.in_columns(site, c), value);
     }
     if (!grad_x) return;
+    R* first = grad_x + (corners.first + c);
 #pragma unroll
     for (int corner = 0; corner < 4; ++corner) {
-      if (!s.inside(sample, corner)) continue;
-      add_atomically(grad_x + s.place(site, sample, corner) + c, grad, sample.share(corner));
+      if (!corners.inside[corner]) continue;
+      add_atomically(first + s.corner_steps[corner], grad, corners.share[corner]);
     }
   });
   if (!wants_dots) return;
@@ -80,7 +82,7 @@ static __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   Pack<Real<T>, N> sum = {};
   for (unsigned pixel = share; pixel < s.chunk_pixels; pixel += shares) {
     const Site site = s.site_at(pixel, group, tap);
-    const auto value = s.template value<N>(site, s.sample_at(site), c);
+    const auto value = s.template value<N>(s.corners(site), c);
     const auto incoming = load<N>(grad + pixel * s.channels + c);
 #pragma unroll
     for (int i = 0; i < N; ++i) sum[i] += value[i] * incoming[i];
@@ -107,9 +109,13 @@ static __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   const unsigned head = s.team();
   if (head >= s.samples || (head > 0 && keys[head - 1] == keys[head])) return;
   const Site first = s.site_of(static_cast<unsigned>(order[head]));
-  const auto sample = s.sample_at(first);
-  if (!s.inside(sample, corner)) return;
-  Real<T>* target = grad_x + s.place(first, sample, corner);
+  // The wanted corner is the first of a sample that is moved onto it.
+  auto moved = s.sample_at(first);
+  moved.y += corner / 2;
+  moved.x += corner % 2;
+  const auto corners = s.corners(first, moved);
+  if (!corners.inside[0]) return;
+  Real<T>* target = grad_x + corners.first;
   s.template for_own_packs<N>(first, [&](unsigned c) {
     auto sum = load<N>(target + c);
     for (unsigned item = head; item < s.samples && keys[item] == keys[head]; ++item) {

@@ -9,9 +9,9 @@ static __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     columns_kernel(Sampler<T> s, T* columns) {
   if (s.team() >= s.samples) return;
   const Site site = s.site_of(s.team());
-  const auto sample = s.sample_at(site);
+  const auto corners = s.corners(site);
   s.template for_own_packs<N>(site, [&](unsigned c) {
-    store<N>(columns + s.in_columns(site, c), s.template value<N>(site, sample, c));
+    store<N>(columns + s.in_columns(site, c), s.template value<N>(corners, c));
   });
 }
 
@@ -29,7 +29,7 @@ static __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     for (int i = 0; i < N; ++i) sum[i] = bias[c + i];
   }
   for (; site.tap < static_cast<unsigned>(s.taps); ++site.tap) {
-    const auto value = s.template value<N>(site, s.sample_at(site), c);
+    const auto value = s.template value<N>(s.corners(site), c);
     const auto weight = load<N>(taps + site.tap * s.channels + c);
 #pragma unroll
     for (int i = 0; i < N; ++i) sum[i] += value[i] * weight[i];

@@ -1,5 +1,5 @@
 // Finds samples and reads their corners. Neighbouring threads take neighbouring packs of channels,
-// so a warp works out a sample's coordinates once, and its loads coalesce.
+// so their loads coalesce.
 #pragma once
 
 #include "cuda/launch.cuh"
@@ -17,6 +17,14 @@ struct Site {
   unsigned pixel, image, row, column, group, tap;
 };
 
+// A sample's four pixels. `first` is where the first one lies in the input, or in its gradient.
+template <class R>
+struct Corners {
+  Index first;
+  R share[4];
+  bool inside[4];
+};
+
 template <class T>
 struct Sampler : DeformShape {
   using R = Real<T>;
@@ -24,6 +32,7 @@ struct Sampler : DeformShape {
   const T* x;
   View offset, mask;
   unsigned chunk_pixels, samples;
+  Index corner_steps[4];
   // 2 to this power threads, at most a warp, share a sample's channels.
   int team_bits = 0;
 
@@ -33,8 +42,11 @@ struct Sampler : DeformShape {
         offset(offset),
         mask(mask),
         chunk_pixels(static_cast<unsigned>(batch * pixels)),
-        samples(static_cast<unsigned>(batch * pixels * offset_groups * taps)) {
-    while ((1 << team_bits) < kWarp && (lanes << team_bits) < offset_group_channels) ++team_bits;
+        samples(static_cast<unsigned>(batch * pixels * offset_groups * taps)),
+        corner_steps{0, channels, width * channels, (width + 1) * channels} {
+    // Finding a sample takes more instructions than a pack does, so a team is no larger than it
+    // takes to fill sectors: 32 channels.
+    while ((lanes << team_bits) < std::min<Index>(offset_group_channels, kWarp)) ++team_bits;
   }
 
   Index team_blocks() const { return ceil_div(Index{samples} << team_bits, kThreads); }
@@ -84,43 +96,53 @@ struct Sampler : DeformShape {
     }
   }
 
-  __device__ __forceinline__ bool inside(const Sample<R>& sample, int corner) const {
-    return static_cast<unsigned>(sample.y + corner / 2) < static_cast<unsigned>(height) &&
-           static_cast<unsigned>(sample.x + corner % 2) < static_cast<unsigned>(width);
+  __device__ __forceinline__ Corners<R> corners(const Site& site, const Sample<R>& sample) const {
+    Corners<R> found{((Index{site.image} * height + sample.y) * width + sample.x) * channels};
+#pragma unroll
+    for (int corner = 0; corner < 4; ++corner) {
+      found.share[corner] = sample.share(corner);
+      found.inside[corner] =
+          (static_cast<unsigned>(sample.y + corner / 2) < static_cast<unsigned>(height)) &
+          (static_cast<unsigned>(sample.x + corner % 2) < static_cast<unsigned>(width));
+    }
+    return found;
   }
 
-  // Where a corner's first channel lies in the input, or in its gradient.
-  __device__ __forceinline__ Index place(const Site& site, const Sample<R>& sample,
-                                         int corner) const {
-    const Index first = ((Index{site.image} * height + sample.y) * width + sample.x) * channels;
-    return first + (corner / 2 * width + corner % 2) * channels;
+  __device__ __forceinline__ Corners<R> corners(const Site& site) const {
+    return corners(site, sample_at(site));
   }
 
   // The sample's value. `visit(corner, its pixels)` sees each corner on the way.
   template <int N, class Visit>
-  __device__ __forceinline__ Pack<R, N> value(const Site& site, const Sample<R>& sample,
-                                              unsigned channel, Visit visit) const {
+  __device__ __forceinline__ Pack<R, N> value(const Corners<R>& corners, unsigned channel,
+                                              Visit visit) const {
+    // All four loads start before the first is needed.
+    Words<T, N> stored[4] = {};
+    const T* first = x + (corners.first + channel);
+#pragma unroll
+    for (int corner = 0; corner < 4; ++corner) {
+      if (corners.inside[corner]) stored[corner] = fetch<N>(first + corner_steps[corner]);
+    }
     Pack<R, N> sum = {};
 #pragma unroll
     for (int corner = 0; corner < 4; ++corner) {
-      Pack<R, N> pixel = {};
-      if (inside(sample, corner)) pixel = load<N>(x + place(site, sample, corner) + channel);
+      const auto pixel = widened<T, N>(stored[corner]);
       visit(corner, pixel);
 #pragma unroll
-      for (int i = 0; i < N; ++i) sum[i] += pixel[i] * sample.share(corner);
+      for (int i = 0; i < N; ++i) sum[i] += pixel[i] * corners.share[corner];
     }
     return sum;
   }
 
   template <int N>
-  __device__ __forceinline__ Pack<R, N> value(const Site& site, const Sample<R>& sample,
-                                              unsigned channel) const {
-    return value<N>(site, sample, channel, [](int, const Pack<R, N>&) {});
+  __device__ __forceinline__ Pack<R, N> value(const Corners<R>& corners, unsigned channel) const {
+    return value<N>(corners, channel, [](int, const Pack<R, N>&) {});
   }
 
   __device__ __forceinline__ Index in_columns(const Site& site, unsigned channel) const {
-    const unsigned count = group_channels, within = channel < count ? channel : channel % count;
-    return (site.pixel * channels + (channel - within)) * taps + Index{site.tap} * count + within;
+    const unsigned count = group_channels, before = channel < count ? 0 : channel / count * count;
+    return uint64_t{site.pixel} * (channels * taps) + uint64_t{site.tap} * count +
+           uint64_t{before} * unsigned(taps - 1) + channel;
   }
 
  private:

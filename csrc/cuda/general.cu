@@ -12,16 +12,45 @@ struct Position {
   Index n, t, y, x;
 };
 
+// The steps from a position that stay inside an axis. Taps are short, so 32 bits hold all that
+// matter.
+struct Reach {
+  static constexpr Index kFar = Index{1} << 29;
+  int first;
+  unsigned count;
+
+  __device__ __forceinline__ Reach(Index position, Index size)
+      : first(bounded(-position)), count(bounded(size - position) - first) {}
+
+  static __device__ __forceinline__ int bounded(Index step) { return min(max(step, -kFar), +kFar); }
+  __device__ __forceinline__ int last() const { return first + static_cast<int>(count) - 1; }
+  __device__ __forceinline__ bool has(int step) const { return unsigned(step - first) < count; }
+};
+
+// A position in a view, and what lies around it.
+struct Surroundings {
+  Index centre;
+  Reach t, y, x;
+};
+
+PDCONV_HOST_DEVICE Index offset_by(const View& view, const Tap& step) {
+  return step.t * view.stride[kTime] + step.y * view.stride[kRow] + step.x * view.stride[kColumn];
+}
+
 // A block takes `lanes` channels, one of the pass's tasks, and one part of the positions.
 struct Shares {
   int lanes, tasks;
   Index groups, parts;
+  Index tap_offsets[kMaxTaps];  // in the input
 
   Shares(const Context& context, const Job& job, int task_count) : tasks(task_count) {
     lanes = channels_are_adjacent(job.x) ? even_share(job.channels(), kWarp, 1) : 1;
     groups = ceil_div(job.channels(), lanes);
     parts = std::min(ceil_div(positions(job.y), kBlockThreads / lanes),
                      ceil_div(16 * context.multiprocessors, groups * tasks));
+    for (int k = 0; k < job.stencil.count; ++k) {
+      tap_offsets[k] = offset_by(job.x, job.stencil.taps[k]);
+    }
   }
 
   Index blocks() const { return groups * tasks * parts; }
@@ -31,13 +60,15 @@ struct Shares {
 template <class Number>
 struct Worker {
   const Job& job;
+  const Index* tap_offsets;
   Team team;
   Index channel, part, parts;
   int task;
   bool active;
   Number scale = 1, shift = 0;
 
-  __device__ __forceinline__ Worker(const Job& job, const Shares& shares) : job(job) {
+  __device__ __forceinline__ Worker(const Job& job, const Shares& shares)
+      : job(job), tap_offsets(shares.tap_offsets) {
     const int thread = threadIdx.x;
     const unsigned groups = shares.groups, turn = blockIdx.x / groups;
     team = {thread % shares.lanes, shares.lanes, thread / shares.lanes,
@@ -57,27 +88,29 @@ struct Worker {
     return static_cast<const Number*>(view.data)[row * job.channels() + channel];
   }
 
-  __device__ __forceinline__ Number weight(int branch, int tap) const {
+  __device__ __forceinline__ const Number* weights(int branch) const {
     const Index row = branch * job.channels() + channel;
-    return static_cast<const Number*>(job.weight.data)[row * job.stencil.count + tap];
+    return static_cast<const Number*>(job.weight.data) + row * job.stencil.count;
   }
 
-  // The kernels are too many to compile for each 16-bit type as well.
+  // Calls `body(the view's elements)`. The kernels are too many to compile for each 16-bit type.
+  template <class Body>
+  static __device__ __forceinline__ auto typed(const View& view, Body body) {
+    if constexpr (std::is_same_v<Number, float>) {
+      if (view.dtype == DType::kFloat16) return body(static_cast<__half*>(view.data));
+      if (view.dtype == DType::kBFloat16) return body(static_cast<__nv_bfloat16*>(view.data));
+    }
+    return body(static_cast<Number*>(view.data));
+  }
+
   __device__ __forceinline__ Number read(const View& view, const Position& p) const {
     const Index offset = offset_of(view, p);
-    if (std::is_same_v<Number, double> || view.dtype == DType::kFloat32) {
-      return static_cast<const Number*>(view.data)[offset];
-    }
-    return widen_bits(static_cast<const uint16_t*>(view.data)[offset], view.dtype);
+    return typed(view, [&](auto* data) { return widen(data[offset]); });
   }
 
   __device__ __forceinline__ void write(const View& view, const Position& p, Number value) const {
     const Index offset = offset_of(view, p);
-    if (std::is_same_v<Number, double> || view.dtype == DType::kFloat32) {
-      static_cast<Number*>(view.data)[offset] = value;
-    } else {
-      static_cast<uint16_t*>(view.data)[offset] = narrow_bits(value, view.dtype);
-    }
+    typed(view, [&](auto* data) { store<1>(data + offset, {value}); });
   }
 
   __device__ __forceinline__ Index offset_of(const View& view, const Position& p) const {
@@ -103,65 +136,83 @@ struct Worker {
     }
   }
 
-  // What the output at `p` sees through a tap.
-  __device__ __forceinline__ Number tapped(Position p, int tap) const {
-    const Stencil& stencil = job.stencil;
-    const Index* size = job.x.size;
-    p.t += stencil.taps[tap].t;
-    p.y = p.y * stencil.stride_y + stencil.taps[tap].y;
-    p.x = p.x * stencil.stride_x + stencil.taps[tap].x;
-    if (stencil.replicate_time) p.t = min(max(p.t, Index{0}), size[kTime] - 1);
-    const bool inside = p.t >= 0 && p.t < size[kTime] && p.y >= 0 && p.y < size[kRow] && p.x >= 0 &&
-                        p.x < size[kColumn];
-    return inside ? read(job.x, p) * scale + shift : 0;
+  __device__ __forceinline__ Surroundings around(const View& view, const Position& p) const {
+    return {offset_of(view, p),
+            {p.t, view.size[kTime]},
+            {p.y, view.size[kRow]},
+            {p.x, view.size[kColumn]}};
+  }
+
+  // The part of the input that the output at `p` reads.
+  __device__ __forceinline__ Surroundings window(const Position& p) const {
+    return around(job.x, {p.n, p.t, p.y * job.stencil.stride_y, p.x * job.stencil.stride_x});
+  }
+
+  // What a window shows through a tap. It has no branch, so that several loads can be in flight.
+  template <class T>
+  __device__ __forceinline__ Number tapped(const T* x, const Surroundings& window, int tap) const {
+    const Tap step = job.stencil.taps[tap];
+    const int nearest = min(max(step.t, window.t.first), window.t.last());
+    const bool inside = (job.stencil.replicate_time | (nearest == step.t)) & window.y.has(step.y) &
+                        window.x.has(step.x);
+    const Index offset =
+        window.centre + tap_offsets[tap] + (nearest - step.t) * job.x.stride[kTime];
+    const T value = inside ? x[offset] : T{};
+    return widen(value) * scale + (inside ? shift : 0);
   }
 
   __device__ __forceinline__ Number output(const Position& p, int branch) const {
+    const Surroundings seen = window(p);
+    const Number* factors = weights(branch);
     Number sum = 0;
-#pragma unroll 1
-    for (int tap = 0; tap < job.stencil.count; ++tap) {
-      if (job.reads(branch, tap)) sum += weight(branch, tap) * tapped(p, tap);
-    }
+    typed(job.x, [&](auto* x) {
+#pragma unroll 3
+      for (int tap = 0; tap < job.stencil.count; ++tap) {
+        const Number factor = factors[tap], value = tapped(x, seen, tap);
+        if (job.reads(branch, tap)) sum += factor * value;
+      }
+    });
     return sum;
   }
 
-  // The gradient that reaches the input at `p` from every output that reads it.
-  __device__ __forceinline__ Number gathered(const Position& p) const {
+  // The gradient that reaches the input at `p` from every output of a branch that reads it.
+  __device__ __forceinline__ Number gathered(const Position& p, int branch) const {
     const Stencil& stencil = job.stencil;
-    const Index frames = job.y.size[kTime];
+    const Position near{p.n, p.t, p.y / stencil.stride_y, p.x / stencil.stride_x};
+    const int past_y = p.y - near.y * stencil.stride_y, past_x = p.x - near.x * stencil.stride_x;
+    const Surroundings outputs = around(job.y, in_branch(branch, near));
+    const bool strided = stencil.stride_y > 1 || stencil.stride_x > 1;
+    // The first and last frames also stand in for those beyond them.
+    const bool is_first = stencil.replicate_time && p.t == 0;
+    const bool is_last = stencil.replicate_time && p.t == job.x.size[kTime] - 1;
+    const Number* factors = weights(branch);
     Number sum = 0;
 #pragma unroll 1
     for (int tap = 0; tap < stencil.count; ++tap) {
-      const Tap offset = stencil.taps[tap];
-      const Index y = undo_stride(p.y - offset.y, stencil.stride_y);
-      const Index x = undo_stride(p.x - offset.x, stencil.stride_x);
-      if (y < 0 || y >= job.y.size[kRow] || x < 0 || x >= job.y.size[kColumn]) continue;
-      Index first = max(p.t - offset.t, Index{0}), last = min(p.t - offset.t, frames - 1);
-      if (stencil.replicate_time && p.t == 0) first = 0;
-      if (stencil.replicate_time && p.t == job.x.size[kTime] - 1) last = frames - 1;
+      const Tap back = stencil.taps[tap];
+      Tap step{-back.t, past_y - back.y, past_x - back.x};
+      if (strided) {
+        if (step.y % stencil.stride_y || step.x % stencil.stride_x) continue;
+        step.y /= stencil.stride_y;
+        step.x /= stencil.stride_x;
+      }
+      if (!(job.reads(branch, tap) & outputs.y.has(step.y) & outputs.x.has(step.x))) continue;
+      const int last = is_last ? outputs.t.last() : min(step.t, outputs.t.last());
 #pragma unroll 1
-      for (int branch = 0; branch < job.branches; ++branch) {
-        if (!job.reads(branch, tap)) continue;
-#pragma unroll 1
-        for (Index t = first; t <= last; ++t) {
-          sum += weight(branch, tap) * read(job.y, in_branch(branch, {p.n, t, y, x}));
-        }
+      for (step.t = is_first ? outputs.t.first : max(step.t, outputs.t.first); step.t <= last;
+           ++step.t) {
+        const Index offset = outputs.centre + offset_by(job.y, step);
+        sum += factors[tap] * typed(job.y, [&](auto* y) { return widen(y[offset]); });
       }
     }
     return sum;
-  }
-
-  static __device__ __forceinline__ Index undo_stride(Index position, int stride) {
-    if (stride == 1) return position;
-    const Index output = position / stride;
-    return output * stride == position ? output : -1;
   }
 };
 
 // Writes the output or, ahead of the moments' backward, the gradient of each branch's output.
 template <class Number>
 __global__ void __launch_bounds__(kBlockThreads)
-    general_forward(const __grid_constant__ Job job, Shares shares) {
+    general_forward(const __grid_constant__ Job job, const __grid_constant__ Shares shares) {
   const Worker<Number> worker(job, shares);
   if (!worker.active) return;
   const int branch = worker.task;
@@ -179,7 +230,8 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 template <class Number>
 __global__ void __launch_bounds__(kBlockThreads)
-    general_moments(const __grid_constant__ Job job, Shares shares, Spread<Number>* partials) {
+    general_moments(const __grid_constant__ Job job, const __grid_constant__ Shares shares,
+                    Spread<Number>* partials) {
   const Worker<Number> worker(job, shares);
   Spread<Number> spread[1] = {};
   worker.for_each_position(
@@ -193,8 +245,9 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 // The last task is the input's gradient. Each of the others is a group of one branch's taps.
 template <class Number>
-__global__ void __launch_bounds__(kBlockThreads)
-    general_backward(const __grid_constant__ Job job, Shares shares, Number* partials) {
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    general_backward(const __grid_constant__ Job job, const __grid_constant__ Shares shares,
+                     Number* partials) {
   const Worker<Number> worker(job, shares);
   const int branch = worker.task % job.branches, first_tap = worker.task / job.branches * kTapGroup;
   int first_sum = branch * job.stencil.count + first_tap;
@@ -204,7 +257,9 @@ __global__ void __launch_bounds__(kBlockThreads)
     first_sum = job.weight_sums();
     count = kExtraSums;
     worker.for_each_position(job.x, [&](const Position& p) {
-      const Number gradient = worker.gathered(p);
+      Number gradient = 0;
+#pragma unroll 1
+      for (int b = 0; b < job.branches; ++b) gradient += worker.gathered(p, b);
       sums[kScaleSum] += gradient * worker.read(job.x, p);
       sums[kShiftSum] += gradient;
       const Number carried = job.carry ? worker.read(job.carry, p) : 0;
@@ -215,10 +270,13 @@ __global__ void __launch_bounds__(kBlockThreads)
   } else {
     worker.for_each_position(job.y, [&](const Position& p) {
       const Number gradient = worker.read(job.y, worker.in_branch(branch, p));
+      const Surroundings window = worker.window(p);
+      worker.typed(job.x, [&](auto* x) {
 #pragma unroll
-      for (int i = 0; i < kTapGroup; ++i) {
-        if (i < count) sums[i] += gradient * worker.tapped(p, first_tap + i);
-      }
+        for (int i = 0; i < kTapGroup; ++i) {
+          sums[i] += gradient * worker.tapped(x, window, first_tap + min(i, count - 1));
+        }
+      });
     });
   }
   sum_over_team(worker.team, sums);

@@ -43,6 +43,11 @@ void launch(const Context& context, void (*kernel)(Parameters...), Index blocks,
   if (blocks > INT32_MAX) throw std::length_error("the input is too large: split the batch");
   // This runtime is not PyTorch's, and a new thread has no device yet. Python restores the device.
   check(cudaSetDevice(context.device));
+  if (shared_bytes > kSharedBytes) {
+    // Always the most, or one thread could lower the limit just before another's launch.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(context.shared_bytes)));
+  }
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(static_cast<unsigned>(blocks));
   config.blockDim = threads;

@@ -32,6 +32,9 @@ __device__ __forceinline__ T narrow(Real<T> value) {
   }
 }
 
+template <class T>
+constexpr DType kHalfType = std::is_same_v<T, __half> ? DType::kFloat16 : DType::kBFloat16;
+
 // The same for kernels that learn which 16-bit type they have at run time.
 __device__ __forceinline__ float widen_bits(uint16_t bits, DType dtype) {
   return dtype == DType::kBFloat16 ? __uint_as_float(uint32_t{bits} << 16)
@@ -52,22 +55,58 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   __device__ __forceinline__ const T& operator[](int i) const { return lanes[i]; }
 };
 
-// The address must be aligned as the pack is.
+// A pack as it lies in memory. Whole words keep a load in flight until it is widened.
+template <class T, int N>
+using Words =
+    std::conditional_t<sizeof(T) == 2 && N % 2 == 0, Pack<uint32_t, (N + 1) / 2>, Pack<T, N>>;
+
+// Addresses must be aligned as the pack is.
 template <int N, class T>
-__device__ __forceinline__ Pack<Real<T>, N> load(const T* address) {
-  const auto stored = *reinterpret_cast<const Pack<T, N>*>(address);
+__device__ __forceinline__ Words<T, N> fetch(const T* address) {
+  return *reinterpret_cast<const Words<T, N>*>(address);
+}
+
+template <int N, class T>
+__device__ __forceinline__ void put(T* address, const Words<T, N>& words) {
+  *reinterpret_cast<Words<T, N>*>(address) = words;
+}
+
+template <class T, int N>
+__device__ __forceinline__ Pack<Real<T>, N> widened(const Words<T, N>& words) {
   Pack<Real<T>, N> values;
 #pragma unroll
-  for (int i = 0; i < N; ++i) values[i] = widen(stored[i]);
+  for (int i = 0; i < N; ++i) {
+    if constexpr (std::is_same_v<Words<T, N>, Pack<T, N>>) {
+      values[i] = widen(words[i]);
+    } else {
+      values[i] = widen_bits(words[i / 2] >> i % 2 * 16, kHalfType<T>);
+    }
+  }
   return values;
+}
+
+template <class T, int N>
+__device__ __forceinline__ Words<T, N> narrowed(const Pack<Real<T>, N>& values) {
+  Words<T, N> words = {};
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if constexpr (std::is_same_v<Words<T, N>, Pack<T, N>>) {
+      words[i] = narrow<T>(values[i]);
+    } else {
+      words[i / 2] |= uint32_t{narrow_bits(values[i], kHalfType<T>)} << i % 2 * 16;
+    }
+  }
+  return words;
+}
+
+template <int N, class T>
+__device__ __forceinline__ Pack<Real<T>, N> load(const T* address) {
+  return widened<T, N>(fetch<N>(address));
 }
 
 template <int N, class T>
 __device__ __forceinline__ void store(T* address, const Pack<Real<T>, N>& values) {
-  Pack<T, N> stored;
-#pragma unroll
-  for (int i = 0; i < N; ++i) stored[i] = narrow<T>(values[i]);
-  *reinterpret_cast<Pack<T, N>*>(address) = stored;
+  put<N>(address, narrowed<T, N>(values));
 }
 
 inline int element_bytes(DType dtype) {

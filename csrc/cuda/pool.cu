@@ -46,15 +46,20 @@ struct Windows {
   }
 };
 
+__device__ __forceinline__ Index offset_of(const View& view, int place) {
+  return place / 2 * view.stride[kRow] + place % 2 * view.stride[kColumn];
+}
+
 template <class T, int N>
 __global__ void __launch_bounds__(kThreads)
     pool_forward_kernel(Windows windows, View x, View out, View winners) {
   windows.for_each(N, [&](const Window& w) {
-    auto best = load<N>(x.at<T>(w.n, w.c, 0, 2 * w.y, 2 * w.x));
+    const T* corner = x.at<T>(w.n, w.c, 0, 2 * w.y, 2 * w.x);
+    auto best = load<N>(corner);
     Pack<uint8_t, N> winner = {};
 #pragma unroll
     for (int place = 1; place < 4; ++place) {
-      const auto next = load<N>(x.at<T>(w.n, w.c, 0, 2 * w.y + place / 2, 2 * w.x + place % 2));
+      const auto next = load<N>(corner + offset_of(x, place));
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         if (next[i] > best[i] || next[i] != next[i]) {
@@ -74,18 +79,21 @@ __global__ void __launch_bounds__(kThreads)
   windows.for_each(N, [&](const Window& w) {
     Pack<Real<T>, N> incoming = {};
     Pack<uint8_t, N> winner = {};
-    if (w.y < grad.size[kRow] && w.x < grad.size[kColumn]) {
+    // An odd last row or column is half a window.
+    const bool whole_rows = w.y < grad.size[kRow], whole_columns = w.x < grad.size[kColumn];
+    if (whole_rows && whole_columns) {
       incoming = load<N>(grad.at<T>(w.n, w.c, 0, w.y, w.x));
       winner = *reinterpret_cast<Pack<uint8_t, N>*>(winners.at<uint8_t>(w.n, w.c, 0, w.y, w.x));
     }
-#pragma unroll
+    T* corner = grad_x.at<T>(w.n, w.c, 0, 2 * w.y, 2 * w.x);
+    // Unrolled, the stores lose their alignment in the compiler and are split into words.
+#pragma unroll 1
     for (int place = 0; place < 4; ++place) {
-      const Index y = 2 * w.y + place / 2, x = 2 * w.x + place % 2;
-      if (y >= grad_x.size[kRow] || x >= grad_x.size[kColumn]) continue;
+      if ((place / 2 && !whole_rows) || (place % 2 && !whole_columns)) continue;
       Pack<Real<T>, N> share;
 #pragma unroll
       for (int i = 0; i < N; ++i) share[i] = winner[i] == place ? incoming[i] : 0;
-      store<N>(grad_x.at<T>(w.n, w.c, 0, y, x), share);
+      store<N>(corner + offset_of(grad_x, place), share);
     }
   });
 }

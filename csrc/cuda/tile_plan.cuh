@@ -121,12 +121,13 @@ class Planner {
     return Footprint::Core::kSlots == Footprint::kSlots || plan_.far_branch >= 0;
   }
 
-  Plan plan(int reach, int blocks_per_multiprocessor) {
+  // A multiprocessor holds `resident` blocks at once, and gets that many up to `waves` times.
+  Plan plan(int reach, int resident, int waves) {
     reach_ = reach;
     describe_job();
     choose_width();
-    choose_height();
-    share_tiles(blocks_per_multiprocessor * context_.multiprocessors);
+    choose_height(resident);
+    share_tiles(resident * waves * context_.multiprocessors);
     add_source(job_.x, plan_.x, /*is_input=*/true);
     if (job_.pass == Pass::kBackward) add_source(job_.y, plan_.y, false);
     if (job_.carry) add_source(job_.carry, plan_.grad_x, true);
@@ -204,8 +205,11 @@ class Planner {
     groups_ = lane_groups_ * (plan_.lanes_are_channels ? 1 : plan_.channels);
   }
 
-  // As tall as shared memory allows, unless that leaves too few tiles to fill the GPU.
-  void choose_height() {
+  // As tall as shared memory allows, unless that leaves too few tiles to fill the GPU. Starting a
+  // transfer takes as many instructions as several rows do.
+  void choose_height(int resident) {
+    // The driver keeps a kilobyte for each block.
+    const size_t room = std::max(kSharedBytes, context_.shared_bytes / resident - 1024);
     const Index height = rows_.extent_of_phase();
     for (int tallest = kMaxTileRows;; tallest = plan_.rows - kStrip) {
       plan_.rows = even_share(height, tallest, kStrip);
@@ -214,7 +218,7 @@ class Planner {
                     job_.x.size[kBatch];
       place_regions();
       const bool fills_gpu = plan_.tiles * groups_ >= 2 * context_.multiprocessors;
-      if (plan_.rows == kStrip || (fills_gpu && plan_.shared_bytes <= kSharedBytes)) return;
+      if (plan_.rows == kStrip || (fills_gpu && plan_.shared_bytes <= room)) return;
     }
   }
 

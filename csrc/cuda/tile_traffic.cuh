@@ -19,40 +19,13 @@ __device__ __forceinline__ uint64_t bytes_to(uint32_t index, uint32_t stride) {
   return uint64_t{index} * stride;
 }
 
-// N elements as they lie in global memory. Whole words keep a load in flight until it is widened.
-template <DType kType, int N>
+// Names the packs in which a transfer moves.
+template <class T, int N>
 struct Stored {
-  static constexpr int kCount = N, kBytes = N * (kType == DType::kFloat32 ? 4 : 2);
+  using Element = T;
+  static constexpr int kCount = N;
   // Loads that a thread issues before it waits for the first.
-  static constexpr int kInFlight = kBytes == 16 ? 4 : 6;
-  using Word = std::conditional_t<kBytes == 2, uint16_t, uint32_t>;
-  Pack<Word, kBytes / sizeof(Word)> words;
-
-  __device__ __forceinline__ Pack<float, N> widened() const {
-    Pack<float, N> values;
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if constexpr (kType == DType::kFloat32) {
-        values[i] = __uint_as_float(words[i]);
-      } else {
-        values[i] = widen_bits(words[i / 2] >> i % 2 * 16, kType);
-      }
-    }
-    return values;
-  }
-
-  static __device__ __forceinline__ Stored narrowed(const Pack<float, N>& values) {
-    Stored stored = {};
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if constexpr (kType == DType::kFloat32) {
-        stored.words[i] = __float_as_uint(values[i]);
-      } else {
-        stored.words[i / 2] |= uint32_t{narrow_bits(values[i], kType)} << i % 2 * 16;
-      }
-    }
-    return stored;
-  }
+  static constexpr int kInFlight = N * sizeof(T) == 16 ? 4 : 6;
 };
 
 // One of a thread's packs in each row of a region, from `first_row` on.
@@ -63,13 +36,13 @@ struct PackColumn {
   uint32_t rows;  // the tensor's, or none if the pack lies outside it
 };
 
-template <DType kType, class Body>
+template <class T, class Body>
 __device__ __forceinline__ void with_pack(int pack, const PackColumn& packs, Body& body) {
-  if (pack == 4) return body(Stored<kType, 4>{}, packs);
-  if constexpr (kType != DType::kFloat32) {
-    if (pack == 8) return body(Stored<kType, 8>{}, packs);
+  if (pack == 4) return body(Stored<T, 4>{}, packs);
+  if constexpr (sizeof(T) == 2) {
+    if (pack == 8) return body(Stored<T, 8>{}, packs);
   }
-  body(Stored<kType, 1>{}, packs);
+  body(Stored<T, 1>{}, packs);
 }
 
 // Calls `body(Stored{}, packs)` for the thread's share of a transfer. Choosing the dtype here, at
@@ -96,11 +69,11 @@ __device__ __forceinline__ void for_each_pack_column(const Plan& plan, const Tra
     packs.global = static_cast<char*>(transfer.data) + (inside ? offset : 0);
     packs.rows = inside ? transfer.rows.size : 0;
     if (plan.dtype == DType::kFloat32) {
-      with_pack<DType::kFloat32>(transfer.pack, packs, body);
+      with_pack<float>(transfer.pack, packs, body);
     } else if (plan.dtype == DType::kBFloat16) {
-      with_pack<DType::kBFloat16>(transfer.pack, packs, body);
+      with_pack<__nv_bfloat16>(transfer.pack, packs, body);
     } else {
-      with_pack<DType::kFloat16>(transfer.pack, packs, body);
+      with_pack<__half>(transfer.pack, packs, body);
     }
   }
 }
@@ -114,10 +87,11 @@ __device__ __forceinline__ void load_tile(const Plan& plan, const Tile& tile) {
     const int top = tile.row - transfer.region.top * plan.row_dilation - transfer.rows.origin;
     for_each_pack_column(plan, transfer, tile, [&](auto kind, const PackColumn& packs) {
       using Kind = decltype(kind);
+      using T = typename Kind::Element;
       float* shared = packs.shared;
 #pragma unroll 1
       for (int first = packs.first_row; first < count; first += Kind::kInFlight * step) {
-        Kind loaded[Kind::kInFlight] = {};
+        Words<T, Kind::kCount> loaded[Kind::kInFlight] = {};
 #pragma unroll
         for (int i = 0; i < Kind::kInFlight; ++i) {
           const int row = first + i * step, offset_rows = top + row * plan.row_dilation;
@@ -125,12 +99,12 @@ __device__ __forceinline__ void load_tile(const Plan& plan, const Tile& tile) {
               min(max(offset_rows, transfer.lowest_row), transfer.highest_row));
           const uint64_t offset = bytes_to(index, transfer.rows.stride);
           if ((row < count) & (index < packs.rows))
-            loaded[i] = *reinterpret_cast<const Kind*>(packs.global + offset);
+            loaded[i] = fetch<Kind::kCount>(reinterpret_cast<const T*>(packs.global + offset));
         }
 #pragma unroll
         for (int i = 0; i < Kind::kInFlight; ++i) {
           if (first + i * step >= count) break;
-          store<Kind::kCount>(shared, loaded[i].widened());
+          store<Kind::kCount>(shared, widened<T, Kind::kCount>(loaded[i]));
           shared += step * transfer.region.pitch;
         }
       }
@@ -142,14 +116,15 @@ __device__ __forceinline__ void store_tile(const Plan& plan, const Tile& tile) {
   const Transfer& transfer = plan.result;
   const int step = transfer.row_groups;
   for_each_pack_column(plan, transfer, tile, [&](auto kind, const PackColumn& packs) {
-    using Kind = decltype(kind);
+    using T = typename decltype(kind)::Element;
+    constexpr int N = decltype(kind)::kCount;
     const float* shared = packs.shared;
 #pragma unroll 1
     for (int row = packs.first_row; row < plan.rows; row += step, shared += step * kBlockThreads) {
       const uint32_t index = transfer.rows.index(tile.row + row * plan.row_dilation);
-      const Kind values = Kind::narrowed(load<Kind::kCount>(shared));
+      const auto words = narrowed<T, N>(load<N>(shared));
       const uint64_t offset = bytes_to(index, transfer.rows.stride);
-      if (index < packs.rows) *reinterpret_cast<Kind*>(packs.global + offset) = values;
+      if (index < packs.rows) put<N>(reinterpret_cast<T*>(packs.global + offset), words);
     }
   });
 }

@@ -6,12 +6,18 @@ namespace pdconv::cuda {
 namespace {
 
 // How many blocks a multiprocessor should hold, given the floats that a thread keeps throughout.
-constexpr int resident_blocks(int kept) {
+template <class Footprint>
+constexpr int resident_blocks(Pass pass) {
+  const int slots = Footprint::kSlots, branches = Footprint::kBranches * Footprint::Core::kSlots;
+  const int kept = pass == Pass::kForward    ? slots
+                   : pass == Pass::kBackward ? 2 * slots
+                   : pass == Pass::kMoments  ? branches
+                                             : branches + slots;
   return kept <= 9 ? 4 : kept <= 30 ? 3 : kept <= 90 ? 2 : 1;
 }
 
 template <class Footprint>
-__global__ void __launch_bounds__(kBlockThreads, resident_blocks(Footprint::kSlots))
+__global__ void __launch_bounds__(kBlockThreads, resident_blocks<Footprint>(Pass::kForward))
     tiled_forward(const __grid_constant__ Plan plan) {
   TileWorker<Pass::kForward, Footprint::kReach> worker(plan);
   float weights[Footprint::kSlots];
@@ -56,7 +62,7 @@ __device__ __forceinline__ void publish(const Worker& worker, int branch,
 }
 
 template <class Footprint>
-__global__ void __launch_bounds__(kBlockThreads, resident_blocks(2 * Footprint::kSlots))
+__global__ void __launch_bounds__(kBlockThreads, resident_blocks<Footprint>(Pass::kBackward))
     tiled_backward(const __grid_constant__ Plan plan) {
   TileWorker<Pass::kBackward, Footprint::kReach> worker(plan);
   float weights[Footprint::kSlots], weight_sums[Footprint::kSlots] = {},
@@ -72,10 +78,7 @@ __global__ void __launch_bounds__(kBlockThreads, resident_blocks(2 * Footprint::
 }
 
 template <class Footprint>
-constexpr int kBranchSlots = Footprint::kBranches * Footprint::Core::kSlots;
-
-template <class Footprint>
-__global__ void __launch_bounds__(kBlockThreads, resident_blocks(kBranchSlots<Footprint>))
+__global__ void __launch_bounds__(kBlockThreads, resident_blocks<Footprint>(Pass::kMoments))
     tiled_moments(const __grid_constant__ Plan plan) {
   constexpr int kBranches = Footprint::kBranches, kCoreSlots = Footprint::Core::kSlots;
   TileWorker<Pass::kMoments, Footprint::kReach> worker(plan);
@@ -161,8 +164,7 @@ __device__ __forceinline__ void backpropagate_branch(const Worker& worker, int b
 }
 
 template <class Footprint>
-__global__ void __launch_bounds__(kBlockThreads,
-                                  resident_blocks(kBranchSlots<Footprint> + Footprint::kSlots))
+__global__ void __launch_bounds__(kBlockThreads, resident_blocks<Footprint>(Pass::kMomentsBackward))
     tiled_moments_backward(const __grid_constant__ Plan plan) {
   using Core = typename Footprint::Core;
   constexpr bool kHasFarBranch = Core::kSlots < Footprint::kSlots;
@@ -210,7 +212,8 @@ std::optional<Partials> run_with(const Context& context, const Job& job, Planner
   }
   if (!kernel || !planner.fits<Footprint>()) return {};
   // A block that sums ends with a reduction, so it should take several tiles.
-  Plan plan = planner.plan(Footprint::kReach, job.pass == Pass::kForward ? 48 : 6);
+  Plan plan = planner.plan(Footprint::kReach, resident_blocks<Footprint>(job.pass),
+                           job.pass == Pass::kForward ? 12 : 2);
   const Index parts = Index{plan.parts} * (plan.lanes_are_channels ? 1 : plan.lane_groups.value);
   size_t sum_bytes = 0;
   if (job.pass == Pass::kMoments) {

@@ -34,6 +34,8 @@ class CudaKernels(DeformOnCuda):
                 setattr(self, name, partial(self._launch, partial(_run_triton, name)))
 
     def refusal(self, operator: str, x: Tensor) -> str | None:
+        if operator == "block" and x.shape[1] > _MAX_WIDTH:
+            return f"the input has {x.shape[1]} channels and the GPU's block takes {_MAX_WIDTH}"
         return _products_refusal(x.device.index) if operator in _PRODUCTS else None
 
     def beats_vendor(self, operator: str, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
@@ -45,16 +47,23 @@ class CudaKernels(DeformOnCuda):
     def _launch(self, kernel: Callable[..., None], *arguments: Any) -> None:
         """Runs an entry point on the current stream of its tensors' device."""
         device = next(x for x in arguments if isinstance(x, Tensor)).get_device()
-        with torch.cuda.device(device):
-            stream = torch._C._cuda_getCurrentRawStream(device)
-            kernel(device, _multiprocessors(device), stream, _scratch, *arguments)
+        if device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self._launch(kernel, *arguments)
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        kernel(device, *_limits(device), stream, _scratch, *arguments)
 
 
-def _run_triton(name: str, device: int, multiprocessors: int, *arguments: Any) -> None:
-    from . import triton  # only now, as importing Triton is slow
-
+def _run_triton(name: str, *arguments: Any) -> None:
+    triton = _triton_kernels()
     # Triton finds the stream, and takes its scratch memory as tensors.
-    getattr(triton, name)(multiprocessors, *arguments[2:])
+    getattr(triton, name)(triton.Gpu(*arguments[:3], convolutions_use_tf32()), *arguments[5:])
+
+
+@cache
+def _triton_kernels() -> ModuleType:
+    """Imported on first use, as importing Triton is slow."""
+    return importlib.import_module(f"{__package__}.triton")
 
 
 @at_compile_time
@@ -75,8 +84,10 @@ _capability = cache(torch.cuda.get_device_capability)
 
 
 @cache
-def _multiprocessors(device: int) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
+def _limits(device: int) -> tuple[int, int]:
+    """Its multiprocessors, and the most shared memory that a block may have."""
+    properties: Any = torch.cuda.get_device_properties(device)
+    return properties.multi_processor_count, properties.shared_memory_per_block_optin
 
 
 def _scratch(size: int) -> Tensor:

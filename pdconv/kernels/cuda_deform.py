@@ -1,6 +1,7 @@
 """Deformable convolution on a GPU: our sampling kernels around PyTorch's matrix products."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import product
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ CHUNK_VALUES = 2**24
 # A depthwise chunk stores no samples, so it can be larger.
 _DEPTHWISE_CHUNKS = 8
 # How many pixels one thread sums for a depthwise weight's gradient.
-_PIXELS_PER_PARTIAL = 32
+_PIXELS_PER_PARTIAL = 16
 
 
 class _Chunk(NamedTuple):
@@ -153,6 +154,7 @@ class DeformOnCuda:
             )
 
 
+@cache
 def _has_wide_atomics(device: torch.device) -> bool:
     """Without them, atomic additions coalesce only if each thread takes one channel."""
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (9, 0)

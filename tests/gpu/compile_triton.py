@@ -1,29 +1,25 @@
-"""Compiles the Triton kernels without a GPU, as the operators would launch them.
+"""Compiles and launches the Triton kernels without a GPU, as the operators would.
 
 Prints what their machine code holds, as JSON. A process that interprets Triton cannot compile it,
 so this is a program: `python -m tests.gpu.compile_triton ARCHITECTURE CASE...`, where a case is
-`operator,channels,outputs,dtype,layout`.
+`operator,channels,outputs,dtype,layout`, and then perhaps the batch, the side, and "norm".
 """
 
 import json
 import re
 import sys
 from tempfile import NamedTemporaryFile
-from types import SimpleNamespace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
 from pdconv.kernels import triton as kernels
-from pdconv.kernels.triton import products
 from pdconv.ops.operator import empty, like
 from pdconv.stencil import POINT, Stencil
 
-from .machine_code import cuobjdump, inspect_binary
+from .machine_code import SHARED_BYTES, cuobjdump, inspect_binary
 from .operators import RADIAL, SQUARE, on_images
+from .triton_driver import launching
 
-MULTIPROCESSORS = 132
 STENCILS = {
     "1x1": POINT,
     "3x3": Stencil(on_images(SQUARE)),
@@ -34,22 +30,24 @@ STENCILS = {
 }
 
 
-def launch_case(operator, channels, outputs, dtype, layout):
+def launch_case(
+    architecture, operator, channels, outputs, dtype, layout, batch=8, side=72, norm=""
+):
     channels, outputs, stencil = int(channels), int(outputs), STENCILS[operator]
-    torch.backends.cudnn.allow_tf32 = dtype == "tf32"
-    size = (8, 24, 24) if operator == "stdc" else (72, 72)
-    x = torch.empty(8, *size, channels, dtype=getattr(torch, dtype.replace("tf32", "float32")))
-    x = x.movedim(-1, 1) if layout == "interleaved" else x.view(8, channels, *size)
-    y, taps = empty(x, (8, outputs, *size)), len(stencil.taps)
-    start = (MULTIPROCESSORS, stencil)
+    batch, side = int(batch), int(side)
+    size = (8, side, side) if operator == "stdc" else (side, side)
+    x = torch.empty(batch, *size, channels, dtype=getattr(torch, dtype.replace("tf32", "float32")))
+    x = x.movedim(-1, 1) if layout == "interleaved" else x.view(batch, channels, *size)
+    y, taps = empty(x, (batch, outputs, *size)), len(stencil.taps)
+    start = (kernels.Gpu(0, 132, SHARED_BYTES[architecture], dtype == "tf32"), stencil)
 
     def parameter(*shape):
         return torch.empty(shape, dtype=torch.promote_types(x.dtype, torch.float32))
 
     bias = parameter(outputs)
     if "block" in operator:
-        matrix = parameter(outputs, channels)
-        inputs = (x, parameter(channels, taps), parameter(channels), parameter(2, channels), matrix)
+        matrix, affine = parameter(outputs, channels), parameter(2, channels) if norm else None
+        inputs = (x, parameter(channels, taps), parameter(channels), affine, matrix)
         kernels.block_forward(*start, *inputs, None if outputs == channels else matrix, bias, y)
         kernels.block_backward(*start, y, *inputs, like(x), matrix, bias)
     else:
@@ -74,26 +72,19 @@ def describe(compiled):
         "registers": registers,
         "stack": stack,
         "shared": compiled.metadata.shared,
+        "warps": compiled.metadata.num_warps,
         "tensor_cores": bool(re.search(r"\bHG?MMA\b", code)),
         "load_bits": sorted(set(widths)),
     }
 
 
 def main(architecture, *cases):
-    driver = SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", int(architecture), 32),
-    )
-    triton.runtime.driver.set_active(driver)
-
-    def compile_only(kernel, programs, *arguments, **constants):
-        compiled = kernel.run(*arguments, grid=(programs,), warmup=True, **constants)
+    def report(compiled):
         print(json.dumps({"case": case} | describe(compiled)), flush=True)
 
-    products.launch = compile_only
-    for case in cases:
-        launch_case(*case.split(","))
+    with launching(int(architecture), report):
+        for case in cases:
+            launch_case(int(architecture), *case.split(","))
 
 
 if __name__ == "__main__":

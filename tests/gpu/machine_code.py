@@ -3,6 +3,9 @@ import subprocess
 
 import pytest
 
+# What a block may have. The code for 8.0 stands for that of 8.6 and 8.9, which allow the least.
+SHARED_BYTES = {80: 99 * 1024, 87: 163 * 1024, 90: 227 * 1024}
+
 
 def inspect_binary(tool, *arguments):
     """Runs "cuobjdump" or "nvdisasm" from Triton's wheel, as a CUDA toolkit may lack them."""

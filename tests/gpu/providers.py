@@ -15,6 +15,7 @@ from pdconv.ops.dispatch import backend
 from pdconv.ops.operator import Operator
 
 from . import builds
+from .machine_code import SHARED_BYTES
 
 HAS_GPU = torch.cuda.is_available()
 # Triton reads this on import, so a process either interprets or compiles.
@@ -29,6 +30,7 @@ class EmulatedKernels(CudaKernels):
     device = 0
     # So few that small inputs already make blocks loop.
     multiprocessors = 2
+    shared_bytes = SHARED_BYTES[90]
 
     def refusal(self, operator, x):
         if HAS_GPU and operator in ("dense", "block"):
@@ -36,7 +38,7 @@ class EmulatedKernels(CudaKernels):
         return super().refusal(operator, x)
 
     def _launch(self, kernel, *arguments):
-        kernel(self.device, self.multiprocessors, 0, self.scratch, *arguments)
+        kernel(self.device, self.multiprocessors, self.shared_bytes, 0, self.scratch, *arguments)
 
     def scratch(self, size):
         return torch.full((size,), 255, dtype=torch.uint8)

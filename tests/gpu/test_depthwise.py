@@ -132,6 +132,13 @@ def test_blocks_that_take_many_tiles(provider, check, layout):
     check(STENCILS["3x3"], activation((4, 3, 90, 140), provider, layout=layout), layout, fused=True)
 
 
+@pytest.mark.parametrize("provider", ["emulated"], indirect=True)
+@pytest.mark.parametrize("check", [check_depthwise, check_moments])
+def test_tiles_fit_the_shared_memory_of_compute_capability_7_5(provider, monkeypatch, check):
+    monkeypatch.setattr(kernels_for(torch.empty(0)), "shared_bytes", 64 * 1024)
+    check(STENCILS["radial"], activation((4, 2, 64, 8), provider), "planar", fused=True)
+
+
 ANY_LAYOUT = st.sampled_from(
     [f"{flaw} {layout}" for layout in LAYOUTS for flaw in ("", "unaligned", "gapped")]
     + ["expanded"]

@@ -27,12 +27,24 @@ def test_no_kernel_spills(module, architecture):
     assert {kernel: size for kernel, size in stacks.items() if size != "0"} == {}
 
 
-def test_the_tiled_kernels_move_128_bits_at_a_time(module):
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        r"tiled_forward\S+Radial",
+        r"tiled_backward\S+Radial",
+        "pool_forward_kernelIfLi4",
+        "pool_backward_kernelIfLi4",
+        "columns_kernelIfLi4",
+        "differentiate_kernelIfLi4",
+    ],
+)
+def test_kernels_move_128_bits_at_a_time(module, kernel):
     # The architectures share their source, so one stands for all.
     architecture = re.search(r"sm_\d+", cuobjdump("-lelf", module))[0]
     usage = cuobjdump("-res-usage", "-arch", architecture, module)
-    for name in ("tiled_forward", "tiled_backward"):
-        kernel = re.search(rf"Function (\S+{name}\S+Radial\S+):", usage)[1]
-        code = cuobjdump("-sass", "-arch", architecture, "-fun", kernel, module)
-        assert re.search(r"LDG\.E\S*\.128", code)
-        assert re.search(r"STG\.E\S*\.128", code)
+    name = re.search(rf"Function (\S+{kernel}\S+):", usage)[1]
+    code = cuobjdump("-sass", "-arch", architecture, "-fun", name, module)
+    assert re.search(r"LDG\.E\S*\.128", code)
+    assert re.search(r"STG\.E\S*\.128", code)
+    if kernel.startswith("pool_backward"):
+        assert all(".128" in store for store in re.findall(r"STG\.E\S*", code))

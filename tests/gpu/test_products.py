@@ -1,5 +1,7 @@
 """The Triton kernels: the dense stencil and the block."""
 
+import gc
+import weakref
 from itertools import product
 
 import pytest
@@ -117,6 +119,17 @@ def test_several_tiles_along_every_axis(provider, layout):
     check_block(PLAIN, x, 70, layout, fused=False)
 
 
+@pytest.mark.parametrize(
+    "taps",
+    [on_images(SQUARE), on_images([(1, 2), (3, -1)]), on_images([(-2, 0), (-1, 1)])],
+    ids=["3x3", "below", "above"],
+)
+@pytest.mark.parametrize("shape", [(1, 4, 11, 3), (7, 4, 2, 11)], ids=["bands", "many tiles"])
+def test_block_tiles_that_span_bands_and_images(provider, taps, shape):
+    x = activation(shape, provider, layout="interleaved")
+    check_block(Stencil(taps), x, 4, "interleaved", fused=True)
+
+
 def test_blocks_with_more_outputs_than_a_tile(provider):
     x = activation((1, 4, 4, 5), provider, torch.float16, "interleaved")
     check_block(Stencil(on_images(RADIAL)), x, 260, "interleaved", fused=True)
@@ -137,9 +150,29 @@ def test_any_strides(provider, layouts, shape):
     check_block(Stencil([(0, -1, 0), (0, 0, 0)]), x, 3, layouts[1], fused=True)
 
 
-def test_blocks_with_more_taps_than_a_mask_has_bits(provider):
+def test_a_stencil_larger_than_the_image(provider):
     stencil = Stencil(on_images(product(range(-2, 3), range(-3, 4))))
     check_block(stencil, activation((1, 2, 4, 5), provider), 2, "planar", fused=True)
+    check_dense(stencil, activation((1, 2, 4, 5), provider), 2, "planar", fused=False)
+
+
+def test_a_plan_serves_only_tensors_that_are_alike_and_keeps_none(provider):
+    from pdconv.kernels.triton.launches import planned
+
+    plans = []
+    run = planned(lambda x: plans.append(1) or (lambda x: None))
+    shape = (2, 4, 3, 3)
+    kinds = [(torch.float32, layout) for layout in (*LAYOUTS, "unaligned")] + [(torch.half, "")]
+    for count, kind in enumerate(kinds, 1):
+        for _ in range(2):
+            run((), activation(shape, provider, *kind))
+        assert len(plans) == count
+    x = activation(shape, provider, layout="interleaved")
+    check_block(PLAIN, x, 4, "interleaved", fused=True)
+    reference = weakref.ref(x)
+    del x
+    gc.collect()
+    assert reference() is None
 
 
 @pytest.mark.parametrize("wanted", range(3))
@@ -148,14 +181,13 @@ def test_each_dense_gradient_alone(provider, wanted):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
-def test_rounded_weights_that_summed_to_zero_still_do(provider, monkeypatch, dtype):
-    from pdconv.kernels.triton.products import arranged
+def test_rounded_weights_that_summed_to_zero_still_do(provider, dtype):
+    from pdconv.kernels.triton.products import Gpu, arranged
 
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     x = activation((1,), provider, dtype)
     weight = parameter(x, 7, 20, 9)
     weight[..., 4] -= weight.sum(-1)
-    result = arranged(weight, x).mT.float()
+    result = arranged(Gpu(0, 1, 0, tf32=True), weight, x).mT.float()
     assert not result.sum(-1).any()
     # TF32 has fp16's significand.
     expected = round_keeping_sum(weight, torch.float16 if dtype == torch.float32 else dtype)

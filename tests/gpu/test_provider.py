@@ -9,6 +9,7 @@ import torch
 import pdconv
 from pdconv.kernels import cuda
 from pdconv.ops.dispatch import use_kernels
+from pdconv.stencil import POINT
 
 from .providers import HAS_GPU, emulated_kernels
 
@@ -53,7 +54,14 @@ def test_only_narrow_products_on_tensor_cores_are_ours(
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", tf32)
     with pdconv.backend("auto"):
         x = torch.empty(1, channels, 1, 1, dtype=dtype)
-        assert use_kernels(operator, x, None, (outputs, 9)) == ours
+        assert use_kernels(operator, x, None, (torch.empty(outputs, channels, 1), POINT)) == ours
+
+
+@interpreted
+@emulated
+def test_a_block_too_wide_for_the_chip_is_refused(provider):
+    with pytest.raises(RuntimeError, match="257 channels"):
+        pdconv.DiffBlock2d(257, 257)(torch.zeros(1, 257, 1, 1))
 
 
 @interpreted
@@ -115,7 +123,7 @@ def test_a_gpu_that_is_not_the_current_one():
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("groups", [1, 16])
 def test_more_than_2_to_the_31_elements(layout, groups):
-    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
+    if torch.cuda.mem_get_info()[0] < 16 * 2**30:
         pytest.skip("the GPU has too little memory")
     layer = pdconv.CPDC2d(16, 16, padding=1, groups=groups).cuda().half()
     x = torch.empty(129, 16, 1024, 1024, dtype=torch.half, device="cuda", memory_format=layout)

@@ -8,31 +8,30 @@ import sys
 import pytest
 
 from .builds import ROOT
+from .machine_code import SHARED_BYTES
 
 pytest.importorskip("triton")
 
-# What a block may have. The code for 8.0 stands for that of 8.6 and 8.9, which allow the least.
-SHARED_BYTES = {80: 99 * 1024, 87: 163 * 1024, 90: 227 * 1024}
 # Every width and operator, spread over the architectures.
 CASES = {
     80: [
         "cdcm,24,24,bfloat16,interleaved",
         "3x3,60,60,tf32,interleaved",
         "block,240,240,bfloat16,interleaved",
-        "radial-block,60,120,tf32,interleaved",
+        "radial-block,60,120,tf32,interleaved,8,72,norm",
         "1x1,120,24,bfloat16,planar",
     ],
     87: [
         "stdc,48,48,float16,interleaved",
         "1x1,240,24,tf32,interleaved",
-        "block,120,120,float16,interleaved",
+        "block,120,120,float16,interleaved,8,72,norm",
         "block,24,48,tf32,interleaved",
         "3x3,3,60,tf32,planar",
     ],
     90: [
         "stdc,48,144,bfloat16,interleaved",
         "cdcm,24,24,tf32,interleaved",
-        "1x1,120,24,bfloat16,interleaved",
+        "1x1,120,24,tf32,interleaved,1,20",
         "block,60,60,bfloat16,interleaved",
         "radial-block,240,240,tf32,interleaved",
         "block,48,48,bfloat16,planar",
@@ -52,13 +51,12 @@ def test_kernels_use_tensor_cores_and_wide_loads_and_do_not_spill(architecture):
     for kernel in kernels:
         assert kernel["stack"] == 0, kernel
         assert kernel["shared"] <= SHARED_BYTES[architecture], kernel
-        operator, channels, _, dtype, layout = kernel["case"].split(",")
-        if kernel["name"] == "_arrange":
+        operator, channels, _, dtype, *_ = kernel["case"].split(",")
+        if kernel["name"] in ("_arrange", "_add_up"):
             continue
         # Full fp32 must keep off the tensor cores, which would drop its last 13 bits.
-        assert kernel["tensor_cores"] == (dtype not in ("float32", "float64")), kernel
-        # In planes, a tap to the side is never aligned.
-        if layout == "interleaved" or operator == "1x1":
-            # Rows of 60 16-bit channels are aligned only to 64 bits.
-            bits = 64 if channels == "60" and dtype.endswith("16") else 128
-            assert kernel["load_bits"][0] == bits, kernel
+        multiplies = kernel["name"] != "_transpose" and dtype not in ("float32", "float64")
+        assert kernel["tensor_cores"] == multiplies, kernel
+        # A block's thread keeps the weights of all its channels, and so takes few.
+        if channels != "3":
+            assert kernel["load_bits"][0] >= (64 if "block" in operator else 128), kernel

@@ -2,5 +2,6 @@
 
 from .block import block_backward, block_forward
 from .dense import dense_backward, dense_forward
+from .launches import Gpu
 
-__all__ = ["block_backward", "block_forward", "dense_backward", "dense_forward"]
+__all__ = ["Gpu", "block_backward", "block_forward", "dense_backward", "dense_forward"]

@@ -1,9 +1,10 @@
 """The dense stencil as an implicit matrix product: pixels by terms, times terms by outputs.
 
-A term is one channel seen through one tap.
+A term is one channel seen through one tap. Taps follow each other without a gap, so no width is
+padded to a power of two.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import triton
 import triton.language as tl
@@ -11,14 +12,31 @@ from torch import Tensor
 
 from ...stencil import Stencil
 from ..interface import Maybe
-from . import products
-from .pixels import extent, pixel_tile, pixels, read, real_dtype, tile_count, write
-from .products import gated, multiply_add, rectified, tile_side
-from .taps import Taps, adjoint_taps, code_of, forward_taps, tapped, weight_index
+from .launches import Gpu, Launch, planned, summed
+from .pixels import (
+    Pixels,
+    addresses,
+    extent,
+    in_packs,
+    interleaved,
+    pixel_tile,
+    pixels,
+    read,
+    read_at,
+    span,
+    tile_count,
+    tile_side,
+    write,
+)
+from .products import arithmetic, arranged, gated, multiply_add, on_tensor_cores, rectified
+from .taps import Taps, adjoint_taps, forward_taps, tapped, weight_index
+
+# Left to choose its own limit, the assembler spills to fit one program more.
+_PIPELINE = {"num_stages": 3, "maxnreg": 255}
 
 
 def dense_forward(
-    multiprocessors: int,
+    gpu: Gpu,
     stencil: Stencil,
     x: Tensor,
     weight: Tensor,
@@ -29,12 +47,13 @@ def dense_forward(
     out: Tensor,
     winners: None,
 ) -> None:
-    taps = forward_taps(stencil.text)
-    _apply(multiprocessors, taps, x, weight, out, bias, residual, None, None, relu_input, relu)
+    activations = (_source(gpu, stencil, x), None, pixels(residual), None, pixels(out))
+    settings = (gpu, stencil, forward_taps, relu_input, relu)
+    _plan_product(settings, *activations, arranged(gpu, weight, x), bias)
 
 
 def dense_backward(
-    multiprocessors: int,
+    gpu: Gpu,
     stencil: Stencil,
     grad: Tensor,
     x: Tensor,
@@ -46,140 +65,140 @@ def dense_backward(
     grad_weight: Maybe,
     grad_bias: Maybe,
 ) -> None:
-    if grad_x is not None:
-        taps, transposed = adjoint_taps(stencil.text), weight.transpose(0, 1)
-        gates = (relu_out, x if relu_input else None)
-        _apply(multiprocessors, taps, grad, transposed, grad_x, None, None, *gates, False, False)
-    if grad_weight is None and grad_bias is None:
-        return
-    fast, source = products.on_tensor_cores(x), pixels(x)
-    outputs = tile_side(grad.shape[1], 64 if fast else 32)
-    terms, pitch = _term_tiles(source, len(stencil.taps), 128 if fast else 32)
-    tile_pixels = 128 // x.element_size() if fast else 16
-    term_tiles = 1 if grad_weight is None else triton.cdiv(len(stencil.taps) * pitch, terms)
-    programs = term_tiles * triton.cdiv(grad.shape[1], outputs)
-    tiles = tile_count(grad, tile_pixels)
-    parts = products.split_count(multiprocessors, programs, tiles)
-    partials = [products.partial_sums(gradient, parts) for gradient in (grad_weight, grad_bias)]
-    products.launch(
-        _weight_gradient,
-        programs * parts,
-        forward_taps(stencil.text),
-        source,
-        extent(x),
-        pixels(grad),
-        pixels(relu_out),
-        extent(grad),
-        *partials,
-        tiles,
-        parts,
-        RELU_INPUT=relu_input,
-        TERM_TILES=term_tiles,
-        **_tiling(x, tile_pixels, outputs, terms, pitch),
-        num_warps=8 if terms * outputs > 4096 or not _in_packs(source) else 4,
-    )
-    products.add_up(partials[0], grad_weight)
-    products.add_up(partials[1], grad_bias)
+    if grad_x is None:
+        incoming = (pixels(grad), pixels(relu_out))
+    else:
+        incoming = (_source(gpu, stencil, grad), _source(gpu, stencil, relu_out))
+        outgoing = (None, pixels(x) if relu_input else None, pixels(grad_x))
+        transposed = arranged(gpu, weight.transpose(0, 1), x)
+        settings = (gpu, stencil, adjoint_taps, False, False)
+        _plan_product(settings, *incoming, *outgoing, transposed, None)
+    if grad_weight is not None or grad_bias is not None:
+        source = _source(gpu, stencil, x)
+        _plan_gradients((gpu, stencil, relu_input), source, *incoming, grad_weight, grad_bias)
 
 
-def _apply(
-    multiprocessors: int,
-    taps: Taps,
-    x: Tensor,
-    weight: Tensor,
-    out: Tensor,
-    bias: Maybe,
-    residual: Maybe,
-    input_gate: Maybe,
-    output_gate: Maybe,
+def _source(gpu: Gpu, stencil: Stencil, x: Maybe) -> Pixels | None:
+    return pixels(x) if x is None or len(stencil.taps) == 1 else interleaved(gpu, x)
+
+
+@planned
+def _plan_product(
+    gpu: Gpu,
+    stencil: Stencil,
+    taps_of: Callable[[Stencil], Taps],
     relu_input: bool,
     relu: bool,
-) -> None:
-    fast, source = products.on_tensor_cores(x), pixels(x)
-    outputs = tile_side(out.shape[1], 64 if fast else 32)
-    most_terms = 16 if not fast else 128 // x.element_size() if _in_packs(source) else 32
-    terms, pitch = _term_tiles(source, taps.count.value, most_terms)
-    output_tiles = triton.cdiv(out.shape[1], outputs)
-    plenty = tile_count(out, 128) * output_tiles >= 2 * multiprocessors
-    tile_pixels = 128 if fast and plenty else 64
-    weight = products.arranged(weight, x)
-    products.launch(
+    x: Pixels,
+    input_gate: Pixels | None,
+    residual: Pixels | None,
+    output_gate: Pixels | None,
+    out: Pixels,
+    weight: Tensor,
+    bias: Maybe,
+) -> Launch:
+    taps, fast = taps_of(stencil), on_tensor_cores(gpu, x.data)
+    outputs = tile_side(out.channels.value, 64 if fast else 32)
+    output_tiles = triton.cdiv(out.channels.value, outputs)
+    tile_pixels, terms = 64, 32 if fast else 16
+    if fast and _loads_wide(stencil, x):
+        tile_pixels, terms = 128, 128 // x.data.element_size()
+        # A program's steps wait for each other. With multiprocessors to spare, it takes fewer.
+        wanted = gpu.multiprocessors // output_tiles
+        while tile_pixels > 16 and tile_count(out, tile_pixels) < wanted:
+            tile_pixels //= 2
+        terms *= 2 if tile_pixels <= 32 else 1
+    return Launch(
         _convolve,
         tile_count(out, tile_pixels) * output_tiles,
-        taps,
-        source,
-        pixels(input_gate),
-        extent(x),
-        weight,
-        bias,
-        pixels(residual),
-        pixels(output_gate),
-        pixels(out),
-        extent(out),
+        taps=taps,
+        x_size=extent(x),
+        size=extent(out, residual, output_gate, *[x] * stencil.keeps_size),
         OUTPUT_STRIDE=weight.stride(0),
         CHANNEL_STRIDE=weight.stride(2),
         RELU_INPUT=relu_input,
         RELU=relu,
-        **_tiling(x, tile_pixels, outputs, terms, pitch),
-        num_warps=tile_pixels // 16,
+        PIXELS=tile_pixels,
+        OUTPUTS=outputs,
+        TERMS=tile_side(taps.count.value * x.channels.value, terms),
+        **arithmetic(gpu, x.data),
+        num_warps=4,
+        **_PIPELINE,
     )
 
 
-def _in_packs(source: Any) -> bool:
-    """Whether every tap's loads are wide. Single elements take more registers."""
-    return source.interleaved.value and source.grain.value >= 4 and source.channels.value % 4 == 0
+@planned
+def _plan_gradients(
+    gpu: Gpu,
+    stencil: Stencil,
+    relu_input: bool,
+    x: Pixels,
+    grad: Pixels,
+    gate: Pixels | None,
+    grad_weight: Maybe,
+    grad_bias: Maybe,
+) -> Callable[..., None]:
+    fast, all_terms = on_tensor_cores(gpu, x.data), len(stencil.taps) * x.channels.value
+    outputs = tile_side(grad.channels.value, 64 if fast else 32)
+    terms = tile_side(all_terms, 128 if fast else 32)
+    tile_pixels = 128 // x.data.element_size() if fast else 16
+    term_tiles = 1 if grad_weight is None else triton.cdiv(all_terms, terms)
+    programs = term_tiles * triton.cdiv(grad.channels.value, outputs)
+    tiles = tile_count(grad, tile_pixels)
+    # A part writes a whole partial sum, which takes two tiles to be worth it.
+    tiles_per_part = max(triton.cdiv(tiles, max(3 * gpu.multiprocessors // programs, 1)), 2)
+    parts = triton.cdiv(tiles, tiles_per_part)
+    launch = Launch(
+        _weight_gradient,
+        programs * parts,
+        taps=forward_taps(stencil),
+        x_size=extent(x),
+        size=extent(grad, gate, *[x] * stencil.keeps_size),
+        tiles=tiles,
+        parts=parts,
+        RELU_INPUT=relu_input,
+        TERM_TILES=term_tiles,
+        PIXELS=tile_pixels,
+        OUTPUTS=outputs,
+        TERMS=terms,
+        **arithmetic(gpu, x.data),
+        num_warps=4 if _loads_wide(stencil, x) else 8,
+        **_PIPELINE,
+    )
+    return summed(launch, parts, grad_weight, grad_bias)
 
 
-def _term_tiles(source: Any, taps: int, most: int) -> tuple[int, int]:
-    """The terms in a tile, and those from one tap to the next.
-
-    Taps follow each other without a gap, so no width is padded to a power of two. But in planes a
-    tile keeps to one tap where it can, as each thread then tests the borders once.
-    """
-    channels = source.channels.value
-    if source.interleaved.value or channels < 12:
-        return tile_side(taps * channels, most), channels
-    terms = tile_side(channels, min(most, 64))
-    return terms, triton.cdiv(channels, terms) * terms
-
-
-def _tiling(x: Tensor, tile_pixels: int, outputs: int, terms: int, pitch: int) -> dict[str, Any]:
-    return {
-        "PIXELS": tile_pixels,
-        "OUTPUTS": outputs,
-        "TERMS": terms,
-        "PITCH": pitch,
-        "REAL": real_dtype(x),
-        "PRECISION": products.precision(x),
-        "num_stages": 3,
-    }
+def _loads_wide(stencil: Stencil, x: Pixels) -> bool:
+    is_pointwise = len(stencil.taps) == 1 and stencil.keeps_size
+    return in_packs(x) or (is_pointwise and not x.interleaved.value and x.grain.value >= 4)
 
 
 @triton.jit
-def _terms(taps, first, CHANNELS: tl.constexpr, TERMS: tl.constexpr, PITCH: tl.constexpr):
-    """A tile's codes and its row of channels. Past the last tap, the channels do not exist."""
-    if PITCH % TERMS == 0:
-        code = code_of(taps, first // PITCH)
-        channel = tl.multiple_of(first % PITCH, TERMS) + tl.arange(0, TERMS)[None, :]
-        exists = channel < CHANNELS
+def _terms(taps, first, CHANNELS: tl.constexpr, TERMS: tl.constexpr):
+    """A tile's rows of taps and of channels, and which of its terms exist."""
+    term = first + tl.arange(0, TERMS)[None, :]
+    if taps.count == 1:
+        return tl.zeros((1, 1), tl.int32), term, term < CHANNELS
     else:
-        term = first + tl.arange(0, TERMS)[None, :]
-        code, channel = code_of(taps, term // PITCH), term % PITCH
-        exists = term < taps.count * PITCH
-    return code, channel, exists
+        return term // CHANNELS, term % CHANNELS, term < taps.count * CHANNELS
+
+
+@triton.jit
+def _gather(x, sample, pixel, step, channel, found):
+    return read_at(x, addresses(x, sample, pixel, channel) + span(x, step), channel, found)
 
 
 @triton.jit
 def _convolve(
-    taps,
     x,
     input_gate,
-    x_size,
-    weight,
-    bias,
     residual,
     output_gate,
     out,
+    weight,
+    bias,
+    taps,
+    x_size,
     size,
     OUTPUT_STRIDE: tl.constexpr,
     CHANNEL_STRIDE: tl.constexpr,
@@ -188,7 +207,6 @@ def _convolve(
     PIXELS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     TERMS: tl.constexpr,
-    PITCH: tl.constexpr,
     REAL: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
@@ -196,22 +214,23 @@ def _convolve(
     sample, pixel, inside = pixel_tile(size, tl.program_id(0) // output_tiles, PIXELS)
     output = tl.program_id(0) % output_tiles * OUTPUTS + tl.arange(0, OUTPUTS)
     weight += output[:, None].to(tl.int64) * OUTPUT_STRIDE
-    steps = (taps.count * PITCH + TERMS - 1) // TERMS
+    steps = (taps.count * x.channels + TERMS - 1) // TERMS
     if taps.count > taps.regular:
         frame = pixel // (size.rows * size.columns)
         at_an_end = (tl.min(frame) == 0) | (tl.max(frame) >= size.frames - 1)
-        steps = tl.where(at_an_end, steps, (taps.regular * PITCH + TERMS - 1) // TERMS)
+        steps = tl.where(at_an_end, steps, (taps.regular * x.channels + TERMS - 1) // TERMS)
 
     total = tl.zeros((PIXELS, OUTPUTS), REAL)
-    for step in range(steps):
-        code, channel, exists = _terms(taps, step * TERMS, x.channels, TERMS, PITCH)
-        source, found = tapped(taps, code, pixel, inside, size, x_size)
-        values = read(x, sample, source, channel, found & exists)
+    for first in range(0, steps * TERMS, TERMS):
+        tap, channel, exists = _terms(taps, first, x.channels, TERMS)
+        source, step, found = tapped(taps, tap, pixel, inside, size, x_size)
+        values = _gather(x, sample, source, step, channel, found & exists)
         if RELU_INPUT:
             values = rectified(values, REAL)
         if input_gate is not None:
-            values = gated(values, read(input_gate, sample, source, channel, found & exists), REAL)
-        places = weight + (weight_index(code) * x.channels + channel * CHANNEL_STRIDE)
+            gate = _gather(input_gate, sample, source, step, channel, found & exists)
+            values = gated(values, gate, REAL)
+        places = weight + (weight_index(taps, tap) * x.channels + channel * CHANNEL_STRIDE)
         factors = tl.load(places, exists & (output[:, None] < out.channels), 0.0)
         total = multiply_add(values, tl.trans(factors.to(values.dtype)), total, PRECISION)
 
@@ -229,14 +248,14 @@ def _convolve(
 
 @triton.jit(do_not_specialize=["tiles", "parts"])
 def _weight_gradient(
-    taps,
     x,
-    x_size,
     grad,
     gate,
-    size,
     weight_sums,
     bias_sums,
+    taps,
+    x_size,
+    size,
     tiles,
     parts,
     RELU_INPUT: tl.constexpr,
@@ -244,7 +263,6 @@ def _weight_gradient(
     PIXELS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     TERMS: tl.constexpr,
-    PITCH: tl.constexpr,
     REAL: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
@@ -252,7 +270,7 @@ def _weight_gradient(
     output_tiles: tl.constexpr = (grad.channels + OUTPUTS - 1) // OUTPUTS
     term_tile, rest = tl.program_id(0) % TERM_TILES, tl.program_id(0) // TERM_TILES
     output, part = rest % output_tiles * OUTPUTS + tl.arange(0, OUTPUTS), rest // output_tiles
-    code, channel, exists = _terms(taps, term_tile * TERMS, x.channels, TERMS, PITCH)
+    tap, channel, exists = _terms(taps, term_tile * TERMS, x.channels, TERMS)
 
     total, bias_total = tl.zeros((OUTPUTS, TERMS), REAL), tl.zeros((PIXELS, OUTPUTS), REAL)
     for tile in range(part, tiles, parts):
@@ -263,15 +281,15 @@ def _weight_gradient(
         if bias_sums is not None:
             bias_total += incoming.to(REAL)
         if weight_sums is not None:
-            source, found = tapped(taps, code, pixel, inside, size, x_size)
-            values = read(x, sample, source, channel, found & exists)
+            source, step, found = tapped(taps, tap, pixel, inside, size, x_size)
+            values = _gather(x, sample, source, step, channel, found & exists)
             if RELU_INPUT:
                 values = rectified(values, REAL)
             total = multiply_add(tl.trans(incoming), values, total, PRECISION)
 
     row, wanted = part.to(tl.int64) * grad.channels + output, output < grad.channels
     if weight_sums is not None:
-        places = (row[:, None] * x.channels + channel) * taps.count + weight_index(code)
+        places = (row[:, None] * x.channels + channel) * taps.count + tap
         tl.store(weight_sums + places, total, wanted[:, None] & exists)
     if bias_sums is not None:
         tl.store(bias_sums + row, tl.sum(bias_total, 0), wanted & (term_tile == 0))

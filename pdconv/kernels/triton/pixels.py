@@ -1,5 +1,7 @@
 """Activations as the kernels address them: for each sample, a matrix of pixels by channels."""
 
+from functools import lru_cache
+from itertools import pairwise
 from math import gcd, prod
 from typing import Any, NamedTuple
 
@@ -7,6 +9,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from ...stencil import MAX_CACHED
+from .launches import Gpu, Launch, planned
 
 # Pixel numbers are 32-bit, with room for a tile's overhang. Addresses are 64-bit.
 MAX_PIXELS = 2**31 - 2**16
@@ -18,7 +23,7 @@ class Pixels(NamedTuple):
 
     data: Tensor
     sample_stride: int
-    outer_stride: int  # of the pixels if `interleaved`, else of the channels; the other is 1
+    outer_stride: Any  # of the pixels if `interleaved`, else of the channels; the other is 1
     grain: Any
     interleaved: Any
     channels: Any
@@ -32,40 +37,95 @@ class Extent(NamedTuple):
     columns: int
     grains: int
     grain: Any
+    is_image: Any
 
 
-def pixels(x: Tensor | None) -> Pixels | None:
+def pixels(x: Tensor | None) -> Any:
     """Copies only a view whose pixels are unevenly spaced, or in which nothing is adjacent."""
     if x is None:
         return None
-    matrices = x.flatten(2)
-    samples, channels, count = matrices.shape
-    interleaved = matrices.stride(1) == 1 and channels > 1
-    if not interleaved and matrices.stride(2) != 1 and count > 1:
-        matrices = matrices.contiguous()
-    sample_stride = matrices.stride(0) if samples > 1 else 0
-    outer_stride = matrices.stride(2) if interleaved else matrices.stride(1) * (channels > 1)
-    grain = gcd(sample_stride, outer_stride, 8)
-    constants = map(tl.constexpr, (grain, interleaved, channels))
-    return Pixels(matrices, sample_stride // grain, outer_stride // grain, *constants)
+    layout = _layout(x.shape, x.stride())
+    if layout is None:
+        return pixels(_empty_interleaved(x).copy_(x))
+    return Pixels(x, *layout)
 
 
-def extent(x: Tensor) -> Extent:
-    count = prod(x.shape[2:])
+@lru_cache(MAX_CACHED)
+def _layout(shape: torch.Size, strides: tuple[int, ...]) -> tuple[Any, ...] | None:
+    samples, channels, count = shape[0], shape[1], prod(shape[2:])
     if count > MAX_PIXELS:
         raise ValueError(f"a sample has {count} pixels and the GPU kernels take {MAX_PIXELS}")
+    axes = [axis for axis in zip(shape[2:], strides[2:], strict=True) if axis[0] > 1]
+    if any(outer != size * inner for (_, outer), (size, inner) in pairwise(axes)):
+        return None
+    pixel_stride = axes[-1][1] if axes else 0
+    interleaved = strides[1] == 1 and channels > 1
+    if not interleaved and axes and pixel_stride != 1:
+        return None
+    sample_stride = strides[0] * (samples > 1)
+    outer_stride = pixel_stride if interleaved else strides[1] * (channels > 1)
+    grain = gcd(sample_stride, outer_stride, 8)
+    constants = map(tl.constexpr, (grain, interleaved, channels))
+    # A constant makes a neighbour's address part of the load instruction.
+    outer_stride = tl.constexpr(outer_stride // grain) if interleaved else outer_stride // grain
+    return sample_stride // grain, outer_stride, *constants
+
+
+def interleaved(gpu: Gpu, x: Tensor) -> Pixels:
+    """`pixels` for a stencil's input, whose planes are transposed first.
+
+    In a plane, a tap to the side is never aligned, so every tap would load single elements.
+    """
+    source = pixels(x)
+    if source.interleaved.value or x.shape[1] < 4:
+        return source
+    copy = pixels(_empty_interleaved(x))
+    _copy((gpu,), source, copy)
+    return copy
+
+
+def _empty_interleaved(x: Tensor) -> Tensor:
+    layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+    return torch.empty_like(x, memory_format=layout)
+
+
+def in_packs(x: Pixels) -> bool:
+    """Whether neighbouring channels load together. Single elements take more registers."""
+    return x.interleaved.value and gcd(x.grain.value, x.channels.value) >= 4
+
+
+def extent(*activations: Pixels | None) -> Extent:
+    """The size that these share."""
+    present = [x for x in activations if x is not None]
+    size = present[0].data.shape[2:]
     # Only planes are read along their pixels; elsewhere a grain would just compile more kernels.
-    grain = 1 if x.stride(1) == 1 else gcd(count, 8)
-    frames = x.shape[2] if x.dim() == 5 else 1
-    return Extent(frames, x.shape[-2], x.shape[-1], count // grain, tl.constexpr(grain))
+    grain = 1 if all(x.interleaved.value for x in present) else gcd(prod(size), 8)
+    frames, rows, columns = (1, *size)[-3:]
+    constants = map(tl.constexpr, (grain, frames == 1))
+    return Extent(frames, rows, columns, prod(size) // grain, *constants)
 
 
-def tile_count(x: Tensor, tile_pixels: int) -> int:
-    return x.shape[0] * -(-prod(x.shape[2:]) // tile_pixels)
+def tile_count(x: Pixels, tile_pixels: int) -> int:
+    return len(x.data) * triton.cdiv(prod(x.data.shape[2:]), tile_pixels)
 
 
-def real_dtype(x: Tensor) -> tl.dtype:
-    return tl.float64 if x.dtype == torch.float64 else tl.float32
+def tile_side(count: int, largest: int) -> int:
+    return max(16, min(triton.next_power_of_2(count), largest))
+
+
+@planned
+def _copy(gpu: Gpu, x: Pixels, out: Pixels) -> Launch:
+    channels = tile_side(x.channels.value, 64)
+    programs = tile_count(x, 64) * triton.cdiv(x.channels.value, channels)
+    return Launch(_transpose, programs, size=extent(x), PIXELS=64, CHANNELS=channels)
+
+
+@triton.jit
+def _transpose(x, out, size, PIXELS: tl.constexpr, CHANNELS: tl.constexpr):
+    tiles: tl.constexpr = (x.channels + CHANNELS - 1) // CHANNELS
+    sample, pixel, inside = pixel_tile(size, tl.program_id(0) // tiles, PIXELS)
+    channel = tl.program_id(0) % tiles * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    write(out, sample, pixel, channel, inside, read(x, sample, pixel, channel, inside))
 
 
 @triton.jit
@@ -78,31 +138,35 @@ def pixel_tile(size, index, PIXELS: tl.constexpr):
 
 
 @triton.jit
-def addresses(x, sample, pixel, channel):
-    start = sample.to(tl.int64) * x.sample_stride
-    if x.interleaved:
-        offsets = (start + pixel.to(tl.int64) * x.outer_stride) * x.grain + channel
-    else:
-        offsets = (start + channel.to(tl.int64) * x.outer_stride) * x.grain + pixel
-    return x.data + offsets
+def span(x, pixel_count):
+    """The elements from one pixel to another so many later."""
+    count = tl.cast(pixel_count, tl.int64)
+    return count * x.outer_stride * x.grain if x.interleaved else count
 
 
 @triton.jit
-def read_beside(x, centres, pixel_count, inside):
-    """Reads so many pixels past some addresses."""
-    if x.interleaved:
-        centres += tl.cast(pixel_count, tl.int64) * x.outer_stride * x.grain
-    else:
-        centres += pixel_count
-    return tl.load(centres, inside, 0.0)
+def addresses(x, sample, pixel, channel):
+    start = sample.to(tl.int64) * x.sample_stride * x.grain
+    if not x.interleaved:
+        channel = channel.to(tl.int64) * x.outer_stride * x.grain
+    return x.data + (start + span(x, pixel) + channel)
+
+
+@triton.jit
+def read_at(x, places, channel, inside):
+    return tl.load(places, inside & (channel < x.channels), 0.0)
+
+
+@triton.jit
+def write_at(x, places, channel, inside, values):
+    tl.store(places, values.to(x.data.dtype.element_ty), inside & (channel < x.channels))
 
 
 @triton.jit
 def read(x, sample, pixel, channel, inside):
-    return tl.load(addresses(x, sample, pixel, channel), inside & (channel < x.channels), 0.0)
+    return read_at(x, addresses(x, sample, pixel, channel), channel, inside)
 
 
 @triton.jit
 def write(x, sample, pixel, channel, inside, values):
-    values = values.to(x.data.dtype.element_ty)
-    tl.store(addresses(x, sample, pixel, channel), values, inside & (channel < x.channels))
+    write_at(x, addresses(x, sample, pixel, channel), channel, inside, values)

@@ -1,4 +1,4 @@
-"""Matrix products: their precision, their weights, and how their kernels are launched."""
+"""Matrix products: their precision and their weights."""
 
 from typing import Any
 
@@ -7,43 +7,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..precision import convolutions_use_tf32
+from .launches import Gpu, Launch, planned
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _PAIRS = 128
 
 
-def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
-    kernel[(programs,)](*arguments, **constants)
-
-
-def precision(x: Tensor) -> str:
-    return "tf32" if x.dtype == torch.float32 and convolutions_use_tf32() else "ieee"
-
-
-def on_tensor_cores(x: Tensor) -> bool:
+def on_tensor_cores(gpu: Gpu, x: Tensor) -> bool:
     """If not, the products take several times the registers, and tiles must be small."""
-    return x.element_size() == 2 or precision(x) == "tf32"
+    return x.element_size() == 2 or (x.dtype == torch.float32 and gpu.tf32)
 
 
-def tile_side(count: int, largest: int) -> int:
-    return max(16, min(triton.next_power_of_2(count), largest))
-
-
-def split_count(multiprocessors: int, programs: int, tiles: int) -> int:
-    """Into how many parts to split a sum over tiles of pixels, if each part takes `programs`."""
-    wanted = max(4 * multiprocessors // programs, 1)
-    # A part writes a whole partial sum, which takes a few tiles to be worth it.
-    return triton.cdiv(tiles, max(triton.cdiv(tiles, wanted), 4))
-
-
-def partial_sums(gradient: Tensor | None, parts: int) -> Tensor | None:
-    return None if gradient is None else gradient.new_empty(parts, *gradient.shape)
-
-
-def add_up(partials: Tensor | None, gradient: Tensor | None) -> None:
-    if partials is not None:
-        torch.sum(partials, 0, out=gradient)
+def arithmetic(gpu: Gpu, x: Tensor) -> dict[str, Any]:
+    """The constants that say how a kernel sums and multiplies."""
+    return {
+        "REAL": tl.float64 if x.dtype == torch.float64 else tl.float32,
+        "PRECISION": "tf32" if x.dtype == torch.float32 and gpu.tf32 else "ieee",
+    }
 
 
 @triton.jit
@@ -56,7 +36,7 @@ def multiply_add(a, b, total, PRECISION: tl.constexpr):
 @triton.jit
 def rectified(values, REAL: tl.constexpr):
     """A ReLU that keeps NaN."""
-    return tl.where(values.to(REAL) < 0, tl.zeros_like(values), values)
+    return tl.maximum(values.to(REAL), 0.0, tl.PropagateNan.ALL).to(values.dtype)
 
 
 @triton.jit
@@ -65,7 +45,7 @@ def gated(gradient, gate, REAL: tl.constexpr):
     return tl.where(gate.to(REAL) <= 0, tl.zeros_like(gradient), gradient)
 
 
-def arranged(weight: Tensor, x: Tensor) -> Tensor:
+def arranged(gpu: Gpu, weight: Tensor, x: Tensor) -> Tensor:
     """`weight` (O, C, K) as (O, K, C), rounded for products with x as `round_keeping_sum` does.
 
     That function would take a dozen launches.
@@ -74,23 +54,27 @@ def arranged(weight: Tensor, x: Tensor) -> Tensor:
     if taps == 1:
         return weight.mT
     result = x.new_empty(outputs, taps, channels)
-    exact = not on_tensor_cores(x)
+    _arrangement((gpu,), weight, result)
+    return result
+
+
+@planned
+def _arrangement(gpu: Gpu, weight: Tensor, result: Tensor) -> Launch:
+    outputs, channels, taps = weight.shape
     # TF32 has the significand of fp16, and bf16's range.
-    limits = torch.finfo(torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float16)
-    launch(
+    limits = torch.finfo(torch.bfloat16 if result.dtype == torch.bfloat16 else torch.float16)
+    return Launch(
         _arrange,
         triton.cdiv(outputs * channels, _PAIRS),
-        weight,
-        result,
-        outputs * channels,
-        channels,
-        *weight.stride()[:2],
+        pairs=outputs * channels,
+        channels=channels,
+        output_stride=weight.stride(0),
+        channel_stride=weight.stride(1),
         TAPS=taps,
-        EPSILON=0 if exact else limits.eps,
-        SMALLEST=limits.smallest_normal if x.dtype == torch.float16 else 1e-30,
+        EPSILON=limits.eps if on_tensor_cores(gpu, result) else 0,
+        SMALLEST=limits.smallest_normal if result.dtype == torch.float16 else 1e-30,
         PAIRS=_PAIRS,
     )
-    return result
 
 
 @triton.jit

@@ -1,44 +1,54 @@
 """A stencil as constants of a kernel, and the pixels that its taps read."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from ...stencil import Stencil
+from ...stencil import MAX_CACHED, Stencil
 
 _EVERY_FRAME, _FIRST_FRAME, _LAST_FRAME = map(tl.constexpr, range(3))
 
 
-class Taps(NamedTuple):
-    """Each code packs a tap's offsets from the `low` ones, its frames, and its weight's index."""
+class Table(NamedTuple):
+    """A number for each tap, less `low`, packed into words that lie in the instructions."""
 
-    codes: Any
+    words: Any
+    word_count: Any
+    per_word: Any
+    bits: Any
+    mask: Any
+    low: Any
+
+
+class Taps(NamedTuple):
+    t: Table
+    y: Table
+    x: Table
+    # The taps after the `regular` ones act on one frame, and borrow a regular tap's weight.
+    frames: Table
+    weights: Table
     count: Any
-    regular: Any  # how many taps come before those for the first or last frame
-    low_t: Any
-    low_y: Any
-    low_x: Any
+    regular: Any
     # Whether any tap can leave the input along the axis.
     along_t: Any
     along_y: Any
     along_x: Any
+    keeps_size: Any
     clamp_time: Any
 
 
-@cache
-def forward_taps(text: str) -> Taps:
-    stencil = Stencil.parse(text)
+@lru_cache(MAX_CACHED)
+def forward_taps(stencil: Stencil) -> Taps:
     taps = [(*tap, _EVERY_FRAME.value, k) for k, tap in enumerate(stencil.taps)]
     return _packed(stencil, taps, stencil.replicate_time)
 
 
-@cache
-def adjoint_taps(text: str) -> Taps:
+@lru_cache(MAX_CACHED)
+def adjoint_taps(stencil: Stencil) -> Taps:
     """The taps with which an input gathers its gradient from the outputs."""
-    stencil = Stencil.parse(text)
     taps = [(-t, -y, -x, _EVERY_FRAME.value, k) for k, (t, y, x) in enumerate(stencil.taps)]
     if stencil.replicate_time:
         # The end frames were also read in place of those beyond them.
@@ -50,56 +60,71 @@ def adjoint_taps(text: str) -> Taps:
 
 
 def _packed(stencil: Stencil, taps: Sequence[Sequence[int]], clamp_time: bool) -> Taps:
-    low = [min(tap[axis] for tap in taps) for axis in range(3)]
     along = [bool(stencil.shrink[axis]) or any(tap[axis] for tap in taps) for axis in range(3)]
-    codes = tuple(
-        (x - low[2]) | (y - low[1]) << 7 | (t - low[0]) << 14 | frames << 21 | k << 23
-        for t, y, x, frames, k in taps
+    constants = (len(taps), len(stencil.taps), *along, stencil.keeps_size, clamp_time)
+    return Taps._make((*map(_table, zip(*taps, strict=True)), *map(tl.constexpr, constants)))
+
+
+def _table(numbers: Sequence[int]) -> Table:
+    low = min(numbers)
+    bits = (max(numbers) - low).bit_length()
+    per_word = 31 // max(bits, 1)
+    words = tuple(
+        sum(number - low << i * bits for i, number in enumerate(numbers[first : first + per_word]))
+        for first in range(0, len(numbers), per_word)
     )
-    return Taps(*map(tl.constexpr, (codes, len(taps), len(stencil.taps), *low, *along, clamp_time)))
+    return Table(*map(tl.constexpr, (words, len(words), per_word, bits, 2**bits - 1, low)))
 
 
 @triton.jit
-def code_of(taps, index):
-    """Looks up one tap or a row of them. The table is in the instructions, not in memory."""
-    code = index * 0 + taps.codes[0]
-    for k in tl.static_range(1, taps.count):
-        code = tl.where(index == k, taps.codes[k], code)
-    return code
+def look_up(table, tap):
+    word = tap * 0 + table.words[0]
+    if table.word_count > 1:
+        for i in tl.static_range(1, table.word_count):
+            word = tl.where(tap >= i * table.per_word, table.words[i], word)
+    return (word >> tap % table.per_word * table.bits & table.mask) + table.low
 
 
 @triton.jit
-def weight_index(code):
-    return code >> 23
+def weight_index(taps, tap):
+    return look_up(taps.weights, tap) if taps.count > taps.regular else tap
 
 
 @triton.jit
-def image_step(taps, code, size):
-    """How many pixels away a tap reads, in an image whose size the stencil keeps."""
-    return ((code >> 7 & 127) + taps.low_y) * size.columns + (code & 127) + taps.low_x
+def _within(position, size):
+    return position.to(tl.uint32) < tl.cast(size, tl.uint32)
 
 
 @triton.jit
-def tapped(taps, code, pixel, inside, size, source_size):
-    """The pixels of the source that a tap shows to `pixel`, and which of them exist."""
+def tapped(taps, tap, pixel, inside, size, source_size):
+    """The source's pixel at the place of `pixel`, how many pixels past it a tap reads, and whether
+    the source has that one. Only the last two depend on the tap."""
+    step = 0
     if taps.along_t or taps.along_y or taps.along_x:
-        line = pixel // size.columns
-        t, y, x = line // size.rows, line % size.rows, pixel % size.columns
+        # Unsigned division takes half the instructions.
+        rows, columns = tl.cast(size.rows, tl.uint32), tl.cast(size.columns, tl.uint32)
+        line, x = pixel.to(tl.uint32) // columns, (pixel.to(tl.uint32) % columns).to(tl.int32)
+        t, y = (line // rows).to(tl.int32), (line % rows).to(tl.int32)
+        if size.is_image:
+            t, y = tl.zeros_like(x), line.to(tl.int32)
+        if not taps.keeps_size:
+            pixel = (t * source_size.rows + y) * source_size.columns + x
         if taps.count > taps.regular:
-            frames = code >> 21 & 3
+            frames = look_up(taps.frames, tap)
             end = tl.where(frames == _FIRST_FRAME, 0, size.frames - 1)
             inside = inside & ((frames == _EVERY_FRAME) | (t == end))
-        if taps.along_t:
-            t = t + ((code >> 14 & 127) + taps.low_t)
-            if taps.clamp_time:
-                t = tl.minimum(tl.maximum(t, 0), source_size.frames - 1)
-            else:
-                inside = inside & (t >= 0) & (t < source_size.frames)
-        if taps.along_y:
-            y = y + ((code >> 7 & 127) + taps.low_y)
-            inside = inside & (y >= 0) & (y < source_size.rows)
         if taps.along_x:
-            x = x + ((code & 127) + taps.low_x)
-            inside = inside & (x >= 0) & (x < source_size.columns)
-        pixel = (t * source_size.rows + y) * source_size.columns + x
-    return pixel, inside
+            step = look_up(taps.x, tap)
+            inside = inside & _within(x + step, source_size.columns)
+        if taps.along_y:
+            below = look_up(taps.y, tap)
+            inside = inside & _within(y + below, source_size.rows)
+            step += below * source_size.columns
+        if taps.along_t:
+            later = look_up(taps.t, tap)
+            if taps.clamp_time:
+                later = tl.minimum(tl.maximum(later, -t), source_size.frames - 1 - t)
+            else:
+                inside = inside & _within(t + later, source_size.frames)
+            step += later * (source_size.rows * source_size.columns)
+    return pixel, step, inside

@@ -15,9 +15,6 @@
 #define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
-#define __align__(bytes) __attribute__((aligned(bytes)))
-// Blocks run one after another.
-#define __shared__ static
 
 using std::max;
 using std::min;
@@ -37,6 +34,7 @@ enum cudaError_t {
   cudaErrorUnsupportedPtxVersion,
   cudaErrorInsufficientDriver,
 };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 using cudaStream_t = struct Stream*;
 
 struct cudaLaunchConfig_t {
@@ -47,7 +45,9 @@ struct cudaLaunchConfig_t {
 
 namespace host {
 
-cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
+void allow_shared(void* kernel, size_t bytes);
+cudaError_t run_grid(const cudaLaunchConfig_t& config, void* kernel,
+                     const std::function<void()>& thread);
 int lane();
 // Waits for the warp, and returns what the lane `source` offered.
 uint64_t exchange(uint64_t offer, int source);
@@ -63,25 +63,11 @@ To same_bits(From from) {
 
 void* dynamic_shared();
 void __syncthreads();
-inline void __syncwarp(unsigned = ~0u) { host::exchange(0, 0); }
-inline void __threadfence() {}
 
 // Every lane that is still running must take part in a shuffle, whatever its mask.
 template <class T>
-T __shfl_sync(unsigned, T value, int source, int width = 32) {
-  const int lane = (host::lane() & -width) | (source & (width - 1));
-  return host::same_bits<T>(host::exchange(host::same_bits<uint64_t>(value), lane));
-}
-
-template <class T>
-T __shfl_xor_sync(unsigned mask, T value, int flip, int width = 32) {
-  return __shfl_sync(mask, value, host::lane() ^ flip, width);
-}
-
-template <class T>
-T __shfl_down_sync(unsigned mask, T value, int delta, int width = 32) {
-  const int lane = host::lane() % width;
-  return __shfl_sync(mask, value, lane + delta < width ? lane + delta : lane, width);
+T __shfl_xor_sync(unsigned, T value, int flip) {
+  return host::same_bits<T>(host::exchange(host::same_bits<uint64_t>(value), host::lane() ^ flip));
 }
 
 template <class T>
@@ -92,18 +78,10 @@ T atomicAdd(T* address, T value) {
 }
 
 template <class T>
-T atomicMax(T* address, T value) {
-  const T old = *address;
-  *address = std::max(old, value);
-  return old;
-}
-
-template <class T>
 T __ldg(const T* address) {
   return *address;
 }
 
-inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return (uint64_t{high} << 32 | low) >> (shift & 31);
@@ -123,8 +101,9 @@ inline const char* cudaGetErrorString(cudaError_t status) {
   return status == cudaErrorInvalidConfiguration ? "invalid configuration" : "no kernel image";
 }
 
-inline cudaError_t cudaMemsetAsync(void* address, int byte, size_t bytes, cudaStream_t) {
-  std::memset(address, byte, bytes);
+template <class Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
+  host::allow_shared(reinterpret_cast<void*>(kernel), bytes);
   return cudaSuccess;
 }
 
@@ -132,5 +111,5 @@ template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                const Arguments&... arguments) {
   static_assert((sizeof(Parameters) + ... + 0) <= 4096, "a kernel's parameters must fit in 4 KB");
-  return host::run_grid(*config, [&] { kernel(arguments...); });
+  return host::run_grid(*config, reinterpret_cast<void*>(kernel), [&] { kernel(arguments...); });
 }

@@ -5,15 +5,21 @@
 #include <cuda_runtime.h>
 #include <ucontext.h>
 
+#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
+
+// If set, it is told of each launch, which then does not run.
+extern "C"
+    [[gnu::visibility("default")]] void (*launch_observer)(unsigned blocks, unsigned threads);
+void (*launch_observer)(unsigned, unsigned);
 
 namespace host {
 namespace {
 
 constexpr int kWarp = 32, kMaxThreads = 1024;
-constexpr size_t kStackBytes = 128 * 1024, kMaxSharedBytes = 48 * 1024;
+constexpr size_t kStackBytes = 128 * 1024, kDefaultSharedBytes = 48 * 1024;
 
 enum class State { kReady, kAtShuffle, kAtBarrier, kDone };
 
@@ -29,6 +35,8 @@ void* scheduler[5];
 int current;
 const std::function<void()>* body;
 void* shared_memory;
+std::map<void*, size_t> allowed_shared;
+std::mutex device;
 
 // Unlike swapcontext, these make no system call.
 [[gnu::noipa]] void jump(void** to) { __builtin_longjmp(to, 1); }
@@ -92,15 +100,24 @@ bool run_block(int threads) {
 
 }  // namespace
 
-cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
-  static std::mutex device;
+void allow_shared(void* kernel, size_t bytes) {
+  const std::lock_guard<std::mutex> lock(device);
+  allowed_shared[kernel] = bytes;
+}
+
+cudaError_t run_grid(const cudaLaunchConfig_t& config, void* kernel,
+                     const std::function<void()>& thread) {
   const std::lock_guard<std::mutex> lock(device);
   gridDim = config.gridDim;
   blockDim = config.blockDim;
   const int threads = blockDim.x * blockDim.y * blockDim.z;
   if (!gridDim.x || !threads || threads > kMaxThreads || blockDim.z > 64 ||
-      config.dynamicSmemBytes > kMaxSharedBytes) {
+      config.dynamicSmemBytes > std::max(allowed_shared[kernel], kDefaultSharedBytes)) {
     return cudaErrorInvalidConfiguration;
+  }
+  if (launch_observer) {
+    launch_observer(gridDim.x, threads);
+    return cudaSuccess;
   }
   body = &thread;
   for (blockIdx = dim3(0, 0, 0); blockIdx.x < gridDim.x; ++blockIdx.x) {
