@@ -32,7 +32,7 @@ __device__ __forceinline__ void add_atomically(R* target, const Pack<R, N>& grad
 }
 
 template <class T, int N>
-static __global__ void __launch_bounds__(kThreads, kLeastBlocks)
+static __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? kLeastBlocks / 2 : kLeastBlocks)
     differentiate_kernel(Sampler<T> s, const T* incoming, const Real<T>* taps, T* columns,
                          Real<T>* grad_x, View grad_offset, View grad_mask) {
   using R = Real<T>;

@@ -7,6 +7,8 @@ namespace {
 
 // How many taps' gradients a thread sums at once.
 constexpr int kTapGroup = 8;
+// On a multiprocessor. Left to choose, the assembler spills to fit one block more.
+constexpr int kLeastBlocks = 2;
 
 struct Position {
   Index n, t, y, x;
@@ -211,7 +213,7 @@ struct Worker {
 
 // Writes the output or, ahead of the moments' backward, the gradient of each branch's output.
 template <class Number>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kLeastBlocks)
     general_forward(const __grid_constant__ Job job, const __grid_constant__ Shares shares) {
   const Worker<Number> worker(job, shares);
   if (!worker.active) return;
@@ -229,7 +231,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 }
 
 template <class Number>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kLeastBlocks)
     general_moments(const __grid_constant__ Job job, const __grid_constant__ Shares shares,
                     Spread<Number>* partials) {
   const Worker<Number> worker(job, shares);
@@ -245,7 +247,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 // The last task is the input's gradient. Each of the others is a group of one branch's taps.
 template <class Number>
-__global__ void __launch_bounds__(kBlockThreads, 2)
+__global__ void __launch_bounds__(kBlockThreads, kLeastBlocks)
     general_backward(const __grid_constant__ Job job, const __grid_constant__ Shares shares,
                      Number* partials) {
   const Worker<Number> worker(job, shares);
