@@ -113,6 +113,11 @@ def prepared_input(
     return autocast(x)
 
 
+def ranked_like(y: Tensor, input: Tensor) -> Tensor:
+    """Drops the batch that `prepared_input` may have added."""
+    return y if y.dim() == input.dim() else y.squeeze(0)
+
+
 def check_branches(branches: Branches) -> Branches:
     """For tensors that come straight from a user, and not from one of our layers."""
     plan, weights, logits, bias, groups, norms = branches
@@ -188,7 +193,7 @@ def convolve(
     else:
         weight, bias, x = branches.folded_for(x)
         y = apply_stencil(x, weight, bias, plan.stencil, groups, skip, fused)
-    return y if input.dim() == plan.rank else y.squeeze(0)
+    return ranked_like(y, input)
 
 
 def _normalised_dense(x: Tensor, branches: Branches) -> Tensor:
@@ -242,7 +247,7 @@ def residual_block(
     weight, hidden_bias, x = branches.folded_for(x, affine)
     products = block_products(pointwise, bias, shortcut, shortcut_bias)
     y = block(x, weight, hidden_bias, affine, *products, branches.plan.stencil)
-    return y if input.dim() == 4 else y.squeeze(0)
+    return ranked_like(y, input)
 
 
 def block_products(

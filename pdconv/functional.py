@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
-from .dcr import Branches, check_branches, convolve, prepared_input, residual_block
+from .dcr import Branches, check_branches, convolve, prepared_input, ranked_like, residual_block
 from .norms import batch_norm
 from .ops.checks import autocast, check_activation, widened
 from .ops.deform import deform_conv2d
@@ -183,4 +183,4 @@ def dense_stencil(
         residual = autocast(residual if input.dim() == rank else residual.unsqueeze(0))
     bias = None if bias is None else widened(bias)
     y = dense(x, widened(weight), bias, taps, residual, Neighbours(relu_input, relu, pool))
-    return y if input.dim() == rank else y.squeeze(0)
+    return ranked_like(y, input)

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "simd.h"
+#include "shuffle.h"
 
 namespace pdconv::cpu {
 
@@ -15,8 +15,6 @@ struct Block {
 
 // Up to this many interleaved channels are sorted by shuffles, and more by transposing squares.
 constexpr int kMostShuffledChannels = 4;
-
-namespace detail {
 
 // Copies `count` runs of `length` neighbours.
 template <bool Padded, class From, class To>
@@ -93,8 +91,6 @@ void shuffle_runs(const From* from, To* to, Index stride, Index plane, Index pix
   turn(first, static_cast<int>(pixels - first), (pixels - first - 1) * C + channels);
 }
 
-}  // namespace detail
-
 // It writes nothing outside the block.
 template <class From, class To>
 void copy_block(const Block<From>& from, const Block<To>& to, Index pixels, Index channels) {
@@ -102,19 +98,19 @@ void copy_block(const Block<From>& from, const Block<To>& to, Index pixels, Inde
   const auto [target, to_pixel, to_channel] = to;
   const bool from_adjacent = from_channel == 1 || channels == 1;
   if (from_pixel == 1 && to_pixel == 1) {
-    detail::copy_runs<false>(source, from_channel, target, to_channel, channels, pixels);
+    copy_runs<false>(source, from_channel, target, to_channel, channels, pixels);
   } else if (from_adjacent && to_pixel == 1 && channels <= from_pixel &&
              from_pixel <= kMostShuffledChannels) {
-    detail::shuffle_runs<true>(source, target, from_pixel, to_channel, pixels, channels);
+    shuffle_runs<true>(source, target, from_pixel, to_channel, pixels, channels);
   } else if (from_pixel == 1 && to_channel == 1 && channels == to_pixel &&
              to_pixel <= kMostShuffledChannels) {
-    detail::shuffle_runs<false>(source, target, to_pixel, from_channel, pixels, channels);
+    shuffle_runs<false>(source, target, to_pixel, from_channel, pixels, channels);
   } else if (from_channel == 1 && to_channel == 1) {
-    detail::copy_runs<false>(source, from_pixel, target, to_pixel, pixels, channels);
+    copy_runs<false>(source, from_pixel, target, to_pixel, pixels, channels);
   } else if (from_pixel == 1 && to_channel == 1) {
-    detail::transpose_runs(source, from_channel, target, to_pixel, channels, pixels);
+    transpose_runs(source, from_channel, target, to_pixel, channels, pixels);
   } else if (from_channel == 1 && to_pixel == 1) {
-    detail::transpose_runs(source, from_pixel, target, to_channel, pixels, channels);
+    transpose_runs(source, from_pixel, target, to_channel, pixels, channels);
   } else {
     for (Index c = 0; c < channels; ++c) {
       for (Index p = 0; p < pixels; ++p) {

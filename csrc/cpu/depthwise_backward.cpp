@@ -108,7 +108,7 @@ class Backward {
     if (plane.box.empty()) return wide;
     for_each_band(plane.box, 1, [&](const Box& row) {
       R* target = wide.at(row.frames.begin, row.rows.begin, 2 * columns.begin);
-      detail::shuffle_runs<false>(plane.at(row), target, 2, 0, columns.size(), 1);
+      shuffle_runs<false>(plane.at(row), target, 2, 0, columns.size(), 1);
     });
     return wide;
   }

@@ -2,7 +2,6 @@
 // however short its rows are, and what lands between the rows is ignored.
 #include "thin.h"
 
-#include "copy.h"
 #include "depthwise.h"
 #include "phases.h"
 
@@ -193,96 +192,27 @@ void backward(int threads, const Phase& phase, const View& grad, const View& x, 
   if (grad_bias) totals.write(stencil.count, outputs, grad_bias.at<R>());
 }
 
-// Rough cycles for a pixel of the output, each way.
-template <class R>
-class Costs {
-  static constexpr int L = kLanes<R>;
-
- public:
-  Costs(const Stencil& stencil, const View& x, const View& y, const View& weight)
-      : inputs(weight.size[1]),
-        outputs(weight.size[0] * inputs / x.size[kChannel]),
-        applies_(std::max(stencil.stride_y, stencil.stride_x) <= 2 &&
-                 std::min(inputs, outputs) < L &&
-                 std::min(x.size[kRow], x.size[kColumn]) >= 2 * is_strided(stencil)),
-        taps_(stencil.count * x.size[kChannel] / inputs) {
-    const Tap halo = Reach(stencil).halo();
-    waste_ = (1.0 + 1.0 * halo.x / x.size[kColumn]) * (1.0 + 0.5 * halo.y / x.size[kRow]);
-    for (const View* view : {&x, &y}) {
-      const Index channels = view->size[kChannel];
-      const double pixels = view == &x ? stencil.stride_y * stencil.stride_x : 1;
-      const double transposition = pixels * ceil_div(channels, L) * L / 6.0;
-      const bool skips = view == &x && stencil.stride_x > 1;
-      columns_ += pixels * (skips ? 8.0 : 3.0) * channels / L;
-      if (view->stride[kColumn] == 1) {
-        channels_ += 1.5 * transposition;
-      } else if (channels * (1 + skips) > kMostShuffledChannels) {
-        columns_ += transposition;
-      }
-    }
-  }
-
-  const Index inputs, outputs;  // of a group
-
-  // For one tap of one group, to take each of `depth` channels to `width` channels.
-  static double product(Index depth, Index width) { return depth * ceil_div(width, L) / 2.0 + 0.2; }
-
-  // From the costs of one tap of one group: for a vector along columns, and for a pixel.
-  bool columns_win(double vector, double pixel) const {
-    return applies_ && columns_ + taps_ * vector * waste_ / L < channels_ + taps_ * pixel;
-  }
-
- private:
-  const bool applies_;
-  const Index taps_;
-  double waste_;
-  double columns_ = 0, channels_ = 0;
-};
-
 }  // namespace
 
-bool try_thin_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
-                      const View& bias, const View& residual, bool relu_input, bool relu,
-                      const View& out) {
-  bool thin = false;
+void thin_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
+                  const View& bias, const View& residual, bool relu_input, bool relu,
+                  const View& out) {
   with_real_type(x.dtype, [&](auto real) {
-    using R = decltype(real);
-    const Costs<R> costs(stencil, x, out, weight);
-    thin = costs.columns_win(costs.inputs * std::max(1.3, 0.65 * costs.outputs),
-                             costs.product(costs.inputs, costs.outputs));
-    if (thin) forward<R>(threads, stencil, x, weight, bias, residual, relu_input, relu, out);
+    forward<decltype(real)>(threads, stencil, x, weight, bias, residual, relu_input, relu, out);
   });
-  return thin;
 }
 
-bool try_thin_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
-                       const View& weight, bool relu_input, const View& relu_out,
-                       const View& grad_x, const View& grad_weight, const View& grad_bias) {
-  bool thin = false;
-  with_real_type(x.dtype, [&](auto real) {
-    using R = decltype(real);
-    const Costs<R> costs(stencil, x, grad, weight);
-    // With few inputs, the weights' gradient has too few sums to hide their latency.
-    const double products =
-        (grad_x ? costs.product(costs.outputs, costs.inputs) : 0) +
-        (grad_weight ? costs.product(std::max<Index>(costs.inputs, 2), costs.outputs) : 0);
-    // Each pair also visits the padding's frames, and adds up its lanes after each tile.
-    const double frames = x.size[kTime],
-                 vectors = std::min(elements(x) / (x.size[kBatch] * x.size[kChannel]), 1000.0) /
-                           kLanes<R>;
-    const double phases = stencil.stride_y * stencil.stride_x;
-    const double pair = (1.2 + 2.0 * phases / stencil.count) *
-                            (frames + Reach(stencil).halo().t * stencil.replicate_time) / frames +
-                        20 * phases / vectors;
-    thin = costs.columns_win(costs.inputs * costs.outputs * pair, products);
-    if (!thin) return;
-    for (const Phase& phase :
-         split_phases(stencil, {1, stencil.stride_y, stencil.stride_x}, false, bool(grad_x))) {
-      backward<R>(threads, phase, grad, phase.of(x), weight, relu_input, relu_out, phase.of(grad_x),
-                  grad_weight, grad_bias);
-    }
-  });
-  return thin;
+void thin_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
+                   const View& weight, bool relu_input, const View& relu_out, const View& grad_x,
+                   const View& grad_weight, const View& grad_bias) {
+  const Tap period = {1, stencil.stride_y, stencil.stride_x};
+  // A phase that no tap reads still has zeros to write.
+  for (const Phase& phase : split_phases(stencil, period, false, bool(grad_x))) {
+    with_real_type(x.dtype, [&](auto real) {
+      backward<decltype(real)>(threads, phase, grad, phase.of(x), weight, relu_input, relu_out,
+                               phase.of(grad_x), grad_weight, grad_bias);
+    });
+  }
 }
 
 }  // namespace pdconv::cpu

@@ -1,4 +1,4 @@
-// The dense stencil where a group has too few channels to fill a vector, which runs along columns.
+// The dense stencil with vectors along columns, for groups whose channels would not fill one.
 #pragma once
 
 #include "stencil.h"
@@ -6,15 +6,17 @@
 
 namespace pdconv::cpu {
 
-// These take the arguments of `dense_forward` and `dense_backward` but for the pool's. They do
-// nothing, and return false, where vectors along channels should be faster. With a stride, there
-// must be no `grad_bias`.
-bool try_thin_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
-                      const View& bias, const View& residual, bool relu_input, bool relu,
-                      const View& out);
+// Whether these should beat the kernels along channels. `y` is the output, or its gradient.
+bool thin_forward_wins(const Stencil& stencil, const View& x, const View& y, const View& weight);
+bool thin_backward_wins(const Stencil& stencil, const View& x, const View& y, const View& weight,
+                        bool wants_x, bool wants_weight);
 
-bool try_thin_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
-                       const View& weight, bool relu_input, const View& relu_out,
-                       const View& grad_x, const View& grad_weight, const View& grad_bias);
+// As `dense_forward` and `dense_backward` with no pool. With a stride there is no `grad_bias`.
+void thin_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
+                  const View& bias, const View& residual, bool relu_input, bool relu,
+                  const View& out);
+void thin_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
+                   const View& weight, bool relu_input, const View& relu_out, const View& grad_x,
+                   const View& grad_weight, const View& grad_bias);
 
 }  // namespace pdconv::cpu

@@ -99,8 +99,8 @@ void move(const Patch<T, R> p) {
     const bool gapless = p.pixel == p.channels && p.column_stride == p.pixel;
     const Index runs = gapless ? 1 : p.columns, length = p.channels * (gapless ? p.columns : 1);
     for_each_row(p, [&](T* tensor, R* tile) PDCONV_INLINE_LAMBDA {
-      Load ? detail::copy_runs<true>(tensor, p.column_stride, tile, p.pixel, runs, length)
-           : detail::copy_runs<false>(tile, p.pixel, tensor, p.column_stride, runs, length);
+      Load ? copy_runs<true>(tensor, p.column_stride, tile, p.pixel, runs, length)
+           : copy_runs<false>(tile, p.pixel, tensor, p.column_stride, runs, length);
     });
   } else if (planar && (p.pixel != p.channels || p.pixel > kMostShuffledChannels)) {
     move_transposed<Load>(p);

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..dcr import apply_stencil, pad_first, prepared_input
+from ..dcr import apply_stencil, pad_first, prepared_input, ranked_like
 from ..ops.block import block
 from ..ops.dense import NONE
 from ..ops.operator import Maybe
@@ -48,9 +48,10 @@ class FoldedConv(_Folded):
         plan, weight = self.plan, self.weight
         x = prepared_input(input, plan.rank, self.in_channels, weight, any_precision=True)
         epilogue = (x if self.residual else None, self.fused)
-        bias = self.bias
-        y = apply_stencil(pad_first(x, plan), weight, bias, plan.stencil, self.groups, *epilogue)
-        return y if input.dim() == plan.rank else y.squeeze(0)
+        y = apply_stencil(
+            pad_first(x, plan), weight, self.bias, plan.stencil, self.groups, *epilogue
+        )
+        return ranked_like(y, input)
 
     def folded(self, fused: bool) -> nn.Module:
         if fused:
@@ -77,8 +78,7 @@ class FoldedBlock(_Folded):
         tensors = self._tensors()
         x = prepared_input(input, 4, tensors[0].shape[0], tensors[0], any_precision=True)
         arguments: Any = (max_pool(x) if self.downsample else x, *tensors, self.plan.stencil)
-        y = block(*arguments)
-        return y if input.dim() == 4 else y.squeeze(0)
+        return ranked_like(block(*arguments), input)
 
     def folded(self, fused: bool) -> nn.Module:
         return self if fused else self.stock(next(self.parameters()).dtype)
