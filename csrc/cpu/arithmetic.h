@@ -1,4 +1,4 @@
-// What the depthwise stencil computes from one window of K vectors, however it was loaded.
+// What the depthwise stencil reads and writes beside its windows, however those are loaded.
 #pragma once
 
 #include <limits>
@@ -25,34 +25,22 @@ struct Cursor {
   }
 };
 
-template <int K, class V>
-PDCONV_INLINE V weighted_sum(const V (&weights)[K], const V (&window)[K], V start) {
-  // Two chains halve the latency that the processor must look past.
-  V sums[2] = {start, -V{}};
-  PDCONV_UNROLL
-  for (int k = 0; k < K; ++k) sums[k % 2] += weights[k] * window[k];
-  return sums[0] + sums[1];
-}
-
-// Writes relu?(bias + weights . window) along a run. With `accumulate`, the old value is the bias.
-template <class T, int K>
+// Writes relu?(total) along a run. With `accumulate`, it adds the old value in place of the bias.
+template <class T>
 struct Filtering {
   using R = RealOf<T>;
-  Vec<R> weights[K], bias, floor;
+  Vec<R> start, floor;
   bool accumulate;
   Cursor<T> out;
 
-  PDCONV_INLINE Filtering(const Vec<R>* all_weights, Vec<R> start, bool adds, bool rectify)
-      : bias(start),
+  PDCONV_INLINE Filtering(Vec<R> bias, bool adds, bool rectify)
+      : start(adds ? -Vec<R>{} : bias),
         floor(splat(rectify ? R{0} : -std::numeric_limits<R>::infinity())),
-        accumulate(adds) {
-    PDCONV_UNROLL
-    for (int k = 0; k < K; ++k) weights[k] = all_weights[k];
-  }
+        accumulate(adds) {}
 
   template <class Lanes>
-  PDCONV_INLINE void operator()(const Vec<R> (&window)[K], const Lanes& lanes) {
-    const Vec<R> total = weighted_sum(weights, window, accumulate ? load(out.data, lanes) : bias);
+  PDCONV_INLINE void finish(Vec<R> total, const Lanes& lanes) {
+    if (accumulate) total += load(out.data, lanes);
     store(out.data, floor > total ? floor : total, lanes);
     out.data += out.step;
   }
@@ -80,31 +68,29 @@ struct AffineSums {
   Vec<R> scale = {}, shift = {}, scale_sum = {}, shift_sum = {};
 };
 
-// From the window of output gradients around each input: all the gradients at once.
-template <class T, int K, bool Affine>
+// Each input, for the weights' gradient, and what becomes of the total of the gradients around it.
+template <class T, bool Affine>
 struct Backpropagating {
   using R = RealOf<T>;
-  Vec<R> weights[K], weight_sums[K];
+  const Vec<R> start = -Vec<R>{};
   AffineSums<R> affine;
   InputCursors<T> at;
 
-  PDCONV_INLINE Backpropagating(const Vec<R>* all_weights, const Vec<R>* sums,
-                                const AffineSums<R>& start) {
-    PDCONV_UNROLL
-    for (int k = 0; k < K; ++k) weights[k] = all_weights[k], weight_sums[k] = sums[k];
-    if constexpr (Affine) affine = start;
+  PDCONV_INLINE explicit Backpropagating(const AffineSums<R>& sums) {
+    if constexpr (Affine) affine = sums;
   }
 
   template <class Lanes>
-  PDCONV_INLINE void operator()(const Vec<R> (&window)[K], const Lanes& lanes) {
-    const Vec<R> raw = load(at.x.data, lanes);
-    const Vec<R> value = Affine ? lanes.keep(raw * affine.scale + affine.shift) : raw;
-    PDCONV_UNROLL
-    for (int k = 0; k < K; ++k) weight_sums[k] += value * window[k];
-    Vec<R> total = weighted_sum(weights, window, -Vec<R>{});
+  PDCONV_INLINE Vec<R> input(const T* x, const Lanes& lanes) const {
+    const Vec<R> raw = load(x, lanes);
+    return Affine ? lanes.keep(raw * affine.scale + affine.shift) : raw;
+  }
+
+  template <class Lanes>
+  PDCONV_INLINE void finish(Vec<R> total, const Lanes& lanes) {
     if constexpr (Affine) {
       total = lanes.keep(total);
-      affine.scale_sum += total * raw, affine.shift_sum += total;
+      affine.scale_sum += total * load(at.x.data, lanes), affine.shift_sum += total;
       total *= affine.scale;
     }
     if (at.addend.data) total += load(at.addend.data, lanes);
@@ -118,10 +104,24 @@ struct Backpropagating {
     if (at.grad_x.data) prefetch(at.grad_x.data, ahead);
   }
 
-  PDCONV_INLINE void finish(Vec<R>* sums, AffineSums<R>& end) const {
+  PDCONV_INLINE void hand_back(AffineSums<R>& sums) const {
+    if constexpr (Affine) sums.scale_sum = affine.scale_sum, sums.shift_sum = affine.shift_sum;
+  }
+};
+
+// A copy that the compiler can keep in registers.
+template <int K, class V>
+struct Held {
+  V values[K];
+
+  PDCONV_INLINE explicit Held(const V* source) {
     PDCONV_UNROLL
-    for (int k = 0; k < K; ++k) sums[k] = weight_sums[k];
-    if constexpr (Affine) end.scale_sum = affine.scale_sum, end.shift_sum = affine.shift_sum;
+    for (int k = 0; k < K; ++k) values[k] = source[k];
+  }
+  PDCONV_INLINE V& operator[](int k) { return values[k]; }
+  PDCONV_INLINE void hand_back(V* target) const {
+    PDCONV_UNROLL
+    for (int k = 0; k < K; ++k) target[k] = values[k];
   }
 };
 

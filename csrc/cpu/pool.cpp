@@ -9,9 +9,31 @@ namespace {
 template <class R>
 using Bytes = typename VectorOf<uint8_t, kLanes<R>>::type;
 
+// Before AVX-512, GCC would convert lane by lane.
+template <class R>
+PDCONV_INLINE Bytes<R> to_bytes(Mask<R> values) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (kLanes<R> == 8) {
+    const __m128i words = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values),
+                                          _mm256_extracti128_si256((__m256i)values, 1));
+    return (Bytes<R>)_mm_cvtsi128_si64(_mm_packus_epi16(words, words));
+  }
+#endif
+  return __builtin_convertvector(values, Bytes<R>);
+}
+
+template <class R>
+PDCONV_INLINE Mask<R> from_bytes(Bytes<R> bytes) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (kLanes<R> == 8)
+    return (Mask<R>)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)bytes));
+#endif
+  return __builtin_convertvector(bytes, Mask<R>);
+}
+
 template <class R>
 PDCONV_INLINE void store_bytes(uint8_t* target, Index stride, Mask<R> values, int count) {
-  const Bytes<R> bytes = __builtin_convertvector(values, Bytes<R>);
+  const Bytes<R> bytes = to_bytes<R>(values);
 #if PDCONV_MASK_REGISTERS
   if constexpr (sizeof bytes == 16) {
     if (stride == 1) return _mm_mask_storeu_epi8(target, (1u << count) - 1, (__m128i)bytes);
@@ -36,7 +58,7 @@ PDCONV_INLINE Mask<R> load_bytes(const uint8_t* source, Index stride, int count)
   } else {
     for (int i = 0; i < count; ++i) bytes[i] = source[i * stride];
   }
-  return __builtin_convertvector(bytes, Mask<R>);
+  return from_bytes<R>(bytes);
 }
 
 // The four values of a vector's worth of windows, which follow each other along `Along`.

@@ -7,47 +7,93 @@
 namespace pdconv::cpu {
 namespace {
 
-template <bool Prefetch, class T, class Body>
-PDCONV_INLINE void slide(const Strip<T>& strip, Body& body) {
+// Loads each line of three vectors once. It is the last line of one window, the middle of the next
+// and the first of the one after. With `Totals`, `body` finishes each window's weighted sum. With
+// `Products`, `sums` get each tap's value times the body's input.
+template <bool Totals, bool Products, class T, class Lanes, class Body>
+PDCONV_INLINE void slide(const Strip<T>& strip, const Lanes (&all_masks)[3],
+                         const Vec<RealOf<T>>* all_weights, Vec<RealOf<T>>* all_sums, Body& body) {
   using V = Vec<RealOf<T>>;
-  const Index step = strip.step, across[3] = {strip.across[0], strip.across[1], strip.across[2]};
-  const LaneMask<RealOf<T>> masks[3] = {strip.masks[0], strip.masks[1], strip.masks[2]};
-  const Index ahead = strip.ahead, lead = ahead + std::max(across[2], step) - 2 * step;
-  const T* next = strip.centre - step;
-  const auto fetch = [&](V(&line)[3], bool present) PDCONV_INLINE_LAMBDA {
+  const Lanes masks[3] = {all_masks[0], all_masks[1], all_masks[2]};
+  Held<9, V> weights(all_weights), sums(Products ? all_sums : all_weights);
+  const Index step = strip.step, across[3] = {strip.across[0], 0, strip.across[2]};
+  const Index ahead = Totals ? strip.ahead : 0, lead = ahead + std::max(across[2], step) - 2 * step;
+  const T* line = strip.centre - step;
+  Cursor<T> x;
+  if constexpr (Products) x = body.at.x;
+  V totals[3] = {}, inputs[3] = {};  // of the windows of which the line is the first, and so on
+  const auto visit = [&](int first, int end, bool present) PDCONV_INLINE_LAMBDA {
+    totals[2] = totals[1], totals[1] = totals[0], totals[0] = body.start;
+    if constexpr (Products) {
+      inputs[2] = inputs[1], inputs[1] = inputs[0];
+      if (first == 0) inputs[0] = body.input(x.data, masks[1]), x.data += x.step;
+    }
     PDCONV_UNROLL
-    for (int j = 0; j < 3; ++j) line[j] = present ? load(next + across[j], masks[j]) : V{};
-    next += step;
+    for (int j = 0; j < 3; ++j) {
+      if (!present) break;
+      V value = load(line + across[j], masks[j]);
+      keep_in_register(value);
+      PDCONV_UNROLL
+      for (int i = first; i < end; ++i) {
+        if constexpr (Totals) totals[i] += weights[3 * i + j] * value;
+        if constexpr (Products) sums[3 * i + j] += inputs[i] * value;
+      }
+    }
+    line += step;
+    if (!Totals || end < 3) return;
+    if (ahead) prefetch(line, lead), body.prefetch_ahead(ahead);
+    body.finish(totals[2], masks[1]);
   };
-  const auto visit = [&](const V(&a)[3], const V(&b)[3], const V(&c)[3]) PDCONV_INLINE_LAMBDA {
-    const V window[9] = {a[0], a[1], a[2], b[0], b[1], b[2], c[0], c[1], c[2]};
-    if constexpr (Prefetch) prefetch(next, lead), body.prefetch_ahead(ahead);
-    body(window, masks[1]);
-  };
-  V a[3], b[3], c[3];
-  fetch(a, strip.has_before), fetch(b, true);
-  Index left = strip.count;
-  for (; left > 3; left -= 3) {
-    fetch(c, true), visit(a, b, c);
-    fetch(a, true), visit(b, c, a);
-    fetch(b, true), visit(c, a, b);
+  visit(0, 1, strip.has_before);
+  if (strip.count == 1) {
+    visit(1, 2, true);
+  } else {
+    visit(0, 2, true);
+    _Pragma("GCC unroll 2") for (Index left = strip.count - 2; left > 0; --left) visit(0, 3, true);
+    visit(1, 3, true);
   }
-  for (; left > 0; --left) {
-    fetch(c, left > 1 || strip.has_after), visit(a, b, c);
-    PDCONV_UNROLL
-    for (int j = 0; j < 3; ++j) a[j] = b[j], b[j] = c[j];
-  }
+  visit(2, 3, strip.has_after);
+  if constexpr (Products) sums.hand_back(all_sums);
 }
 
-template <class T, bool Affine>
-__attribute__((noinline)) void backpropagate(const Strip<T>& strip, const Vec<RealOf<T>>* weights,
-                                             const InputCursors<T>& inputs,
-                                             Vec<RealOf<T>>* weight_sums,
-                                             AffineSums<RealOf<T>>& affine) {
-  Backpropagating<T, 9, Affine> body(weights, weight_sums, affine);
+// Without mask registers, a mask costs a vector register and a slower load. So whole vectors get a
+// function of their own.
+template <class T, class Body>
+PDCONV_INLINE void with_masks(const Strip<T>& strip, Body&& body) {
+#if !PDCONV_MASK_REGISTERS
+  constexpr AllLanes kAll[3] = {};
+  if (strip.masks[0].all && strip.masks[1].all && strip.masks[2].all) return body(kAll);
+#endif
+  body(strip.masks);
+}
+
+template <class T, class Lanes>
+__attribute__((noinline)) void filter_pass(const Strip<T>& strip, const Lanes (&masks)[3],
+                                           const Vec<RealOf<T>>* weights, Vec<RealOf<T>> bias,
+                                           bool accumulate, bool relu, const Cursor<T>& out) {
+  Filtering<T> body(bias, accumulate, relu);
+  body.out = out;
+  slide<true, false>(strip, masks, weights, nullptr, body);
+}
+
+template <bool Affine, bool Totals, bool Products, class T, class Lanes>
+__attribute__((noinline)) void backpropagate_pass(const Strip<T>& strip, const Lanes (&masks)[3],
+                                                  const Vec<RealOf<T>>* weights,
+                                                  const InputCursors<T>& inputs,
+                                                  Vec<RealOf<T>>* weight_sums,
+                                                  AffineSums<RealOf<T>>& affine) {
+  Backpropagating<T, Affine> body(affine);
   body.at = inputs;
-  strip.ahead ? slide<true>(strip, body) : slide<false>(strip, body);
-  body.finish(weight_sums, affine);
+  slide<Totals, Products>(strip, masks, weights, weight_sums, body);
+  body.hand_back(affine);
+}
+
+// With few registers, the weights and their sums take turns while the strip is in the first cache.
+template <bool Affine, class... Arguments>
+PDCONV_INLINE void backpropagate(Arguments&&... arguments) {
+  constexpr bool kAtOnce = kRegisters >= 32;
+  backpropagate_pass<Affine, true, kAtOnce>(arguments...);
+  if constexpr (!kAtOnce) backpropagate_pass<Affine, false, true>(arguments...);
 }
 
 }  // namespace
@@ -87,17 +133,19 @@ TapOrder::TapOrder(const Stencil& stencil, int chosen, int sign, bool downward)
 template <class T>
 void filter_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights, Vec<RealOf<T>> bias,
                   bool accumulate, bool relu, Cursor<T> out) {
-  Filtering<T, 9> body(weights, bias, accumulate, relu);
-  body.out = out;
-  strip.ahead ? slide<true>(strip, body) : slide<false>(strip, body);
+  with_masks(strip, [&](const auto& masks) {
+    filter_pass(strip, masks, weights, bias, accumulate, relu, out);
+  });
 }
 
 template <class T>
 void backpropagate_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights,
                          const InputCursors<T>& inputs, Vec<RealOf<T>>* weight_sums,
                          AffineSums<RealOf<T>>& affine) {
-  affine.present ? backpropagate<T, true>(strip, weights, inputs, weight_sums, affine)
-                 : backpropagate<T, false>(strip, weights, inputs, weight_sums, affine);
+  with_masks(strip, [&](const auto& masks) {
+    affine.present ? backpropagate<true>(strip, masks, weights, inputs, weight_sums, affine)
+                   : backpropagate<false>(strip, masks, weights, inputs, weight_sums, affine);
+  });
 }
 
 #define PDCONV_INSTANTIATE(T, R)                                                             \

@@ -1,4 +1,4 @@
-// The 3x3 footprint: a window that slides in registers, so that each output loads three vectors.
+// The 3x3 footprint: windows that share their loads, so that each output takes three.
 #pragma once
 
 #include "arithmetic.h"

@@ -35,35 +35,41 @@ PDCONV_INLINE void along_run(const Sweep& sweep, const LaneMask<R>& last, Body&&
   for (; i < sweep.vectors; ++i) body(last);
 }
 
-// Feeds `body` the windows of K taps. `start(row)` readies it for a run.
-template <class R, int K, class Body, class Start>
-PDCONV_INLINE void gather(const Sweep sweep, const Index* tap_offsets, const Cursor<R> in, int work,
-                          Body& body, Start&& start) {
-  Index offsets[K];
-  PDCONV_UNROLL
-  for (int k = 0; k < K; ++k) offsets[k] = tap_offsets[k];
+// Has `body` finish the weighted sum of each window of K taps. `start(row)` readies it for a run.
+// With `Products`, `sums` also get each tap's value times the body's input.
+template <class R, int K, bool Products, class Body, class Start>
+PDCONV_INLINE void gather(const Sweep sweep, const Taps<R>& taps, int first, const Cursor<R> in,
+                          Vec<R>* all_sums, Body& body, Start&& start) {
+  Held<K, Index> offsets(taps.offsets + first);
+  Held<K, Vec<R>> weights(taps.weights + first), sums((Products ? all_sums : taps.weights) + first);
   const LaneMask<R> last{0, sweep.last_lanes};
-  for_each_run(sweep, work, [&](Index row) PDCONV_INLINE_LAMBDA {
+  for_each_run(sweep, (1 + Products) * (K + 2), [&](Index row) PDCONV_INLINE_LAMBDA {
     const R* source = in.at({row}).data;
     start(row);
     along_run(sweep, last, [&](const auto& lanes) PDCONV_INLINE_LAMBDA {
-      Vec<R> window[K];
+      // Two chains halve the latency that the processor must look past.
+      Vec<R> totals[2] = {body.start, -Vec<R>{}}, input = {};
+      if constexpr (Products) input = body.input(body.at.x.data, lanes);
       PDCONV_UNROLL
-      for (int k = 0; k < K; ++k)
-        window[k] = load(source + offsets[k], lanes), keep_in_register(window[k]);
-      body(window, lanes);
+      for (int k = 0; k < K; ++k) {
+        Vec<R> value = load(source + offsets[k], lanes);
+        keep_in_register(value);
+        totals[k % 2] += weights[k] * value;
+        if constexpr (Products) sums[k] += input * value;
+      }
+      body.finish(totals[0] + totals[1], lanes);
       source += in.step;
     });
   });
+  if constexpr (Products) sums.hand_back(all_sums + first);
 }
 
 template <class R, int K>
 __attribute__((noinline)) void filter_some(const Sweep& sweep, const Taps<R>& taps, int first,
                                            Cursor<R> in, Vec<R> bias, bool relu, Cursor<R> out) {
-  Filtering<R, K> body(taps.weights + first, bias, first > 0,
-                       relu && first + K == taps.order.count);
-  gather<R, K>(sweep, taps.offsets + first, in, K + 2, body,
-               [&](Index row) { body.out = out.at({row}); });
+  Filtering<R> body(bias, first > 0, relu && first + K == taps.order.count);
+  gather<R, K, false>(sweep, taps, first, in, nullptr, body,
+                      [&](Index row) { body.out = out.at({row}); });
 }
 
 template <class R, int K, bool Affine>
@@ -71,10 +77,10 @@ __attribute__((noinline)) void backpropagate_some(const Sweep& sweep, const Taps
                                                   int first, Cursor<R> grad, InputCursors<R> inputs,
                                                   Sums<R>& sums) {
   if (first > 0) inputs = inputs.resumed();
-  Backpropagating<R, K, Affine> body(taps.weights + first, sums.weights + first, sums.affine);
-  gather<R, K>(sweep, taps.offsets + first, grad, 2 * K + 4, body,
-               [&](Index row) { body.at = inputs.at({row}); });
-  body.finish(sums.weights + first, sums.affine);
+  Backpropagating<R, Affine> body(sums.affine);
+  gather<R, K, true>(sweep, taps, first, grad, sums.weights, body,
+                     [&](Index row) { body.at = inputs.at({row}); });
+  body.hand_back(sums.affine);
 }
 
 // Calls `body(strip, its first tap, its place)` for the grids, if they can slide. A dilated one
