@@ -140,6 +140,14 @@ def test_inductor():
     assert_matches(layer, x, 1e-4, run=compiled_for_any_size(layer, "inductor"))
 
 
+def test_plain_pytorch_compiles_for_one_size():
+    layer = randomised(pdconv.DiffBlock2d(4, 6, norm=True))
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=False, backend="eager")
+    with pdconv.backend("reference"):
+        assert_matches(layer, torch.randn(2, 4, 9, 10), 1e-4, run=compiled)
+
+
 def test_functions_compile():
     def function(x, weight, stride):
         y = functional.cpdc2d(x, weight, None, stride, 1, theta=0.7)

@@ -45,7 +45,7 @@ def _reference(x: Tensor, weight: Tensor, affine: Maybe, stencil: Stencil) -> Te
         z = convolve_precisely(x, (kernel * used).unsqueeze(1), None, stencil, x.shape[1])
         # An empty batch gives zeros, so that it adds nothing when ranks pool their statistics.
         axes = [0, *range(2, z.dim())]
-        count: Any = torch.sym_max(z.numel() // z.shape[1], 1)
+        count = max(z.numel() // z.shape[1], 1)
         mean = z.sum(axes, keepdim=True) / count
         results.append(torch.stack((mean.flatten(), (z - mean).square().sum(axes) / count)))
     return torch.stack(results, 1)
