@@ -17,7 +17,7 @@ class Hidden {
         parameters_(parameters),
         reach_(stencil),
         order_(stencil, -1, 1),
-        in_place_(Window<R>(x).direct() && !parameters.affine.data() &&
+        in_place_(Window<R>(x).direct() && !parameters.affine.data() && order_.grids == 1 &&
                   suits_strips(stencil, order_)),
         groups_(Lanes::kChannels, order_, parameters) {
     if (in_place_) groups_.prepare({0, x.size[kChannel]});

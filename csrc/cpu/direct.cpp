@@ -8,20 +8,24 @@
 namespace pdconv::cpu {
 namespace {
 
-// The lanes that all the tensors can be read along, if the stencil is a size-keeping 3x3.
+// The lanes that all the tensors can be read along, if the stencil suits strips.
 template <class R>
 std::optional<Lanes> direct_lanes(const Stencil& stencil,
                                   std::initializer_list<const View*> views) {
-  if (!suits_strips(stencil, TapOrder(stencil, -1, 1))) return {};
+  const View& first = **views.begin();
+  const TapOrder order(stencil, -1, 1);
+  // A second grid adds to what the first one stored, which 16 bits would have rounded.
+  const bool exact = first.dtype == DType::kFloat32 || first.dtype == DType::kFloat64;
+  if (!suits_strips(stencil, order) || (order.grids > 1 && !exact)) return {};
   const auto all_along = [&](Axis axis) {
     return std::all_of(views.begin(), views.end(), [&](const View* view) {
       return !*view || view->stride[axis] == 1 || view->size[axis] == 1;
     });
   };
-  const View& first = **views.begin();
   // Rows of under half a vector are worth a transposition, given the channels to fill one.
-  const bool rows_suit =
-      first.size[kColumn] >= std::min<Index>(first.size[kChannel], kLanes<R> / 2);
+  // So are any under two grids, while they are in cache.
+  const Index least = order.grids > 1 && !worth_prefetching(first) ? 6 * kLanes<R> : kLanes<R> / 2;
+  const bool rows_suit = first.size[kColumn] >= std::min<Index>(first.size[kChannel], least);
   if (all_along(kColumn) && rows_suit) return Lanes::kColumns;
   if (all_along(kChannel) && lanes_for<R>(first, stencil) == Lanes::kChannels)
     return Lanes::kChannels;
@@ -45,7 +49,7 @@ void forward(int threads, const TapOrder& order, Lanes lanes, const View& x, con
              const View& bias, const View& out) {
   using R = RealOf<T>;
   const DepthwiseParameters<R> parameters(weight, false, bias, {});
-  const Tiling tiling = direct_tiling<R>(threads, x, lanes, 8);
+  const Tiling tiling = direct_tiling<R>(threads, x, lanes, 8 * order.grids);
 
   parallel_parts(tiling.parts(), tiling.size(), [&](int, Index begin, Index end) {
     Groups<R> groups(lanes, order, parameters);
@@ -55,7 +59,8 @@ void forward(int threads, const TapOrder& order, Lanes lanes, const View& x, con
       if (!groups.hold(box.channels)) groups.prepare(box.channels);
       strips.cover(box, [&](const Strip<T>& strip, const auto& start, Index group) {
         const GroupState<R>& state = groups.begin()[group];
-        filter_strip(strip, state.weights, state.bias, false, false, start.in(out));
+        filter_strip(strip, state.weights + 9 * start.grid, state.bias, start.grid > 0, false,
+                     start.in(out));
       });
     }
   });
@@ -77,7 +82,7 @@ void backward(int threads, const Stencil& stencil, const TapOrder& order, Lanes 
               const BackwardTensors& tensors) {
   using R = RealOf<T>;
   const DepthwiseParameters<R> parameters(weight, false, {}, affine);
-  const Tiling tiling = direct_tiling<R>(threads, tensors.x, lanes, 16);
+  const Tiling tiling = direct_tiling<R>(threads, tensors.x, lanes, 16 * order.grids);
 
   ParameterGradients<R> gradients(tiling.parts(), 1, stencil.count, tensors);
   const View carry = tensors.grad_x ? tensors.carry : View{};
@@ -92,15 +97,17 @@ void backward(int threads, const Stencil& stencil, const TapOrder& order, Lanes 
         GroupState<R>& state = groups.begin()[group];
         const InputCursors<T> inputs{start.in(tensors.x), start.in(carry),
                                      start.in(tensors.grad_x)};
-        backpropagate_strip(strip, state.weights, inputs, state.weight_sums, state.affine);
-        if (tensors.grad_bias) state.bias += sum_strip(strip);
+        const int tap = 9 * start.grid;
+        backpropagate_strip(strip, state.weights + tap, tap ? inputs.resumed() : inputs,
+                            state.weight_sums + tap, state.affine);
+        if (tensors.grad_bias && tap == 0) state.bias += sum_strip(strip);
       });
       // Sums move on to fp64 before they grow long enough to lose digits.
       pixels += box.pixels();
       if (pixels < 1024 && item + 1 < end && groups.hold(tiling[item + 1].channels)) continue;
       pixels = 0;
       for (const GroupState<R>& state : groups) {
-        for (int k = 0; k < 9; ++k)
+        for (int k = 0; k < order.count; ++k)
           gradients.add_weight(part, state.group, 0, order.index[k], state.weight_sums[k]);
         gradients.add_affine(part, state.group, state.affine);
         if (tensors.grad_bias) state.group.add(state.bias, gradients.bias(part));

@@ -1,4 +1,4 @@
-// Walks a size-keeping 3x3, dilated or not, over a tensor's own memory. Masks stand in for the
+// Walks size-keeping 3x3 grids, dilated or not, over a tensor's own memory. Masks stand in for the
 // border.
 #pragma once
 
@@ -9,7 +9,7 @@ namespace pdconv::cpu {
 inline bool suits_strips(const Stencil& stencil, const TapOrder& order) {
   const Tap centre = order.centre, shrink = stencil.shrink;
   const bool moved = centre.t | centre.y | centre.x | shrink.t | shrink.y | shrink.x;
-  return order.grids == 1 && order.count == 9 && !order.across.t && !is_strided(stencil) && !moved;
+  return order.count == 9 * order.grids && !order.across.t && !is_strided(stencil) && !moved;
 }
 
 // Cuts boxes into strips that stay in the first cache together, and that follow memory's order.
@@ -24,13 +24,14 @@ class Strips {
       : lanes_(lanes),
         source_(source),
         downward_(order.along.y),
-        dilation_(order.dilations[0]),
+        order_(order),
         prefetch_(prefetch) {}
 
   struct Start {
     Index n, channel, t, y, x;
     Axis along;
     Index dilation;
+    int grid;
 
     Cursor<T> in(const View& view) const {
       return view ? Cursor<T>{view.at<T>(n, channel, t, y, x), dilation * view.stride[along]}
@@ -38,7 +39,7 @@ class Strips {
     }
   };
 
-  // Calls `body(strip, start, the group's place in the box)`.
+  // Calls `body(strip, start, the group's place in the box)`. Each output meets the grids in order.
   template <class Body>
   PDCONV_INLINE void cover(const Box& box, Body&& body) const {
     const auto visit = [&](Strip<T>& strip, const Start& start, Index group) PDCONV_INLINE_LAMBDA {
@@ -52,14 +53,14 @@ class Strips {
 
  private:
   Index piece(Range range) const {
-    return ceil_div(range.size(), ceil_div(range.size(), dilation_ * kLongestStrip));
+    return ceil_div(range.size(), ceil_div(range.size(), order_.dilations[0] * kLongestStrip));
   }
 
   // Calls `body(first)` with `strip` set to each of the interleaved runs that cover `range` of an
   // axis.
   template <class Body>
-  PDCONV_INLINE void interleave(Strip<T>& strip, Range range, Axis axis, Body&& body) const {
-    const Index d = dilation_;
+  PDCONV_INLINE void interleave(Strip<T>& strip, Range range, Axis axis, Index d,
+                                Body&& body) const {
     strip.step = d * source_.stride[axis];
     for (Index first = range.begin; first < std::min(range.begin + d, range.end); ++first) {
       strip.count = d == 1 ? range.size() : ceil_div(range.end - first, d);
@@ -77,17 +78,19 @@ class Strips {
   PDCONV_INLINE void by_pixels(const Box& box, Index t, Visit&& visit) const {
     const Axis along = downward_ ? kRow : kColumn, across = downward_ ? kColumn : kRow;
     const Range runs = downward_ ? box.rows : box.columns;
-    const Index d = dilation_, gap = d * source_.stride[across], length = piece(runs);
+    const Index length = piece(runs);
     Strip<T> strip{};
-    strip.ahead = ahead((downward_ ? length : 1) * source_.stride[kRow]);
-    const auto cover_piece = [&](Index line, Index begin) PDCONV_INLINE_LAMBDA {
+    const Index lead = ahead((downward_ ? length : 1) * source_.stride[kRow]);
+    const auto cover_piece = [&](Index line, Index begin, int grid) PDCONV_INLINE_LAMBDA {
+      const Index d = order_.dilations[grid], gap = d * source_.stride[across];
+      strip.ahead = grid == 0 ? lead : 0;
       const bool before = line >= d, after = line + d < source_.size[across];
       strip.across[0] = -gap * before, strip.across[2] = gap * after;
       const auto use_lanes = [&](int lanes) PDCONV_INLINE_LAMBDA {
         strip.masks[0] = {0, lanes * before}, strip.masks[2] = {0, lanes * after};
         strip.masks[1] = {0, lanes};
       };
-      interleave(strip, {begin, std::min(begin + length, runs.end)}, along,
+      interleave(strip, {begin, std::min(begin + length, runs.end)}, along, d,
                  [&](Index first) PDCONV_INLINE_LAMBDA {
                    const Index y = downward_ ? first : line, x = downward_ ? line : first;
                    use_lanes(L);
@@ -95,7 +98,7 @@ class Strips {
                         c += L, ++group) {
                      if (c + L > box.channels.end)
                        use_lanes(static_cast<int>(box.channels.end - c));
-                     visit(strip, Start{box.n, c, t, y, x, along, d}, group);
+                     visit(strip, Start{box.n, c, t, y, x, along, d, grid}, group);
                    }
                  });
     };
@@ -103,31 +106,36 @@ class Strips {
     const Index row_step = downward_ ? length : 1, column_step = downward_ ? 1 : length;
     for (Index y = box.rows.begin; y < box.rows.end; y += row_step) {
       for (Index x = box.columns.begin; x < box.columns.end; x += column_step) {
-        cover_piece(downward_ ? x : y, downward_ ? y : x);
+        for (int grid = 0; grid < order_.grids; ++grid)
+          cover_piece(downward_ ? x : y, downward_ ? y : x, grid);
       }
     }
   }
 
   template <class Visit>
   PDCONV_INLINE void by_planes(const Box& box, Index t, Visit&& visit) const {
-    const Index d = dilation_, length = piece(box.rows);
+    const Index length = piece(box.rows), lead = ahead(length * source_.stride[kRow]);
     const auto inside = [&](Index x) {
       const Range lanes = Range{-x, source_.size[kColumn] - x}.within(L);
       return LaneMask<R>{static_cast<int>(lanes.begin), static_cast<int>(lanes.end)};
     };
     Strip<T> strip{};
-    strip.across[0] = -d, strip.across[2] = d;
-    strip.ahead = ahead(length * source_.stride[kRow]);
+
     for (Index c = box.channels.begin; c < box.channels.end; ++c) {
       for (Index y = box.rows.begin; y < box.rows.end; y += length) {
-        interleave(strip, {y, std::min(y + length, box.rows.end)}, kRow,
-                   [&](Index first) PDCONV_INLINE_LAMBDA {
-                     for (Index x = box.columns.begin; x < box.columns.end; x += L) {
-                       strip.masks[0] = inside(x - d), strip.masks[1] = inside(x),
-                       strip.masks[2] = inside(x + d);
-                       visit(strip, Start{box.n, c, t, first, x, kRow, d}, c - box.channels.begin);
-                     }
-                   });
+        for (int grid = 0; grid < order_.grids; ++grid) {
+          const Index d = order_.dilations[grid];
+          strip.across[0] = -d, strip.across[2] = d, strip.ahead = grid == 0 ? lead : 0;
+          interleave(strip, {y, std::min(y + length, box.rows.end)}, kRow, d,
+                     [&](Index first) PDCONV_INLINE_LAMBDA {
+                       for (Index x = box.columns.begin; x < box.columns.end; x += L) {
+                         strip.masks[0] = inside(x - d), strip.masks[1] = inside(x),
+                         strip.masks[2] = inside(x + d);
+                         visit(strip, Start{box.n, c, t, first, x, kRow, d, grid},
+                               c - box.channels.begin);
+                       }
+                     });
+        }
       }
     }
   }
@@ -135,7 +143,7 @@ class Strips {
   const Lanes lanes_;
   const View& source_;
   const bool downward_;
-  const Index dilation_;
+  const TapOrder& order_;
   const bool prefetch_;
 };
 
@@ -143,8 +151,8 @@ class Strips {
 template <class R>
 struct GroupState {
   Group<R> group;
-  Vec<R> weights[9], bias;  // in a backward pass, `bias` is its gradient
-  Vec<R> weight_sums[9];
+  Vec<R> bias;  // in a backward pass, its gradient
+  Vec<R> weights[9 * TapOrder::kMostGrids], weight_sums[9 * TapOrder::kMostGrids];
   AffineSums<R> affine;
 };
 
@@ -165,7 +173,7 @@ class Groups {
     for_each_group<R>(lanes_, channels, [&](const Group<R>& group) {
       GroupState<R>& state = states_[count_++];
       state.group = group;
-      for (int k = 0; k < 9; ++k) {
+      for (int k = 0; k < order_.count; ++k) {
         const int tap = order_.index[k];
         state.weights[k] = group.pick(
             tap < 0 ? nullptr : parameters_.weights.data() + tap * parameters_.weights.pitch());

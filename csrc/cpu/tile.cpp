@@ -224,6 +224,9 @@ void load_tile(const View& view, const Tile<R>& tile, const Prologue<R>& prologu
   const bool cleared = planar && tile.row <= 3 * kLanes<R>;
   if (cleared) clear_tile(tile);
   const bool bordered = !cleared && (planar || inside.pixels() != box.pixels());
+  // Values are changed while they are still in the first cache.
+  const bool changes = prologue.scale || prologue.relu;
+  const Index band = changes && !planar ? 1 + 2048 / std::max<Index>(tile.row, 1) : box.rows.size();
   const auto plane = [&](Index i) { return planar ? tile.plane(box.channels.begin + i) : tile; };
   for (Index t = box.frames.begin; t < box.frames.end; ++t) {
     const Index source = prologue.replicate_time ? std::clamp<Index>(t, 0, length - 1) : t;
@@ -232,9 +235,14 @@ void load_tile(const View& view, const Tile<R>& tile, const Prologue<R>& prologu
     for (Index i = 0; bordered && i < planes; ++i)
       clear_around(plane(i), outside ? Box{} : inside, t);
     if (outside) continue;
-    move_frame<true>(view, tile, inside, t, source);
-    for (Index i = 0; (prologue.scale || prologue.relu) && i < planes; ++i)
-      apply_prologue(plane(i), inside.with_channels(plane(i).box.channels), t, prologue);
+    for (Index y = inside.rows.begin; y < inside.rows.end; y += band) {
+      Box part = inside;
+      part.rows = overlap(inside.rows, {y, y + band});
+      move_frame<true>(view, tile, part, t, source);
+      for (Index i = 0; changes && i < planes; ++i) {
+        apply_prologue(plane(i), part.with_channels(plane(i).box.channels), t, prologue);
+      }
+    }
   }
 }
 

@@ -47,6 +47,8 @@ class CpuKernels:
         if operator == "block" and max(outputs, inputs) <= _MOST_THIN_CHANNELS:
             return not torch.compiler.is_compiling() and x.numel() <= _MOST_THIN_ELEMENTS
         wide = inputs == x.shape[1] and min(outputs, inputs) >= _LEAST_WIDE_CHANNELS
+        # Dilated, oneDNN's bf16 gradients can be wrong, so it would get fp32 too.
+        wide = wide and not (stencil.span > 5 and weight.requires_grad)
         if not (wide and self._vendor_has_bf16 and x.dtype == torch.bfloat16 and x.dim() == 4):
             return weight.numel() <= (_MOST_WEIGHTS if stencil.span < 25 else _MOST_FAR_WEIGHTS)
         winograd = operator == "dense" and len(stencil.taps) in (8, 9) and stencil.stride == (1, 1)
