@@ -15,6 +15,8 @@ constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
 // What a block may have on every GPU without asking.
 constexpr size_t kSharedBytes = 48 * 1024;
+// What the driver keeps for each block.
+constexpr size_t kDriverSharedBytes = 1024;
 
 inline const char* cure_for(cudaError_t status) {
   switch (status) {
@@ -46,7 +48,7 @@ void launch(const Context& context, void (*kernel)(Parameters...), Index blocks,
   if (shared_bytes > kSharedBytes) {
     // Always the most, or one thread could lower the limit just before another's launch.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(context.shared_bytes)));
+                               static_cast<int>(context.shared_bytes - kDriverSharedBytes)));
   }
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(static_cast<unsigned>(blocks));

@@ -208,8 +208,8 @@ class Planner {
   // As tall as shared memory allows, unless that leaves too few tiles to fill the GPU. Starting a
   // transfer takes as many instructions as several rows do.
   void choose_height(int resident) {
-    // The driver keeps a kilobyte for each block.
-    const size_t room = std::max(kSharedBytes, context_.shared_bytes / resident - 1024);
+    const size_t room =
+        std::max(kSharedBytes, context_.shared_bytes / resident - kDriverSharedBytes);
     const Index height = rows_.extent_of_phase();
     for (int tallest = kMaxTileRows;; tallest = plan_.rows - kStrip) {
       plan_.rows = even_share(height, tallest, kStrip);

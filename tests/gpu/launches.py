@@ -1,6 +1,6 @@
 """Records what an H100 would be asked to launch, and runs none of it.
 
-`python -m tests.gpu.launches` lists the launches of SDNet at batch 1.
+`python -m tests.gpu.launches` lists the launches of each kind of layer, and of SDNet, at batch 1.
 """
 
 import ctypes
@@ -19,12 +19,22 @@ from . import builds
 from .providers import EmulatedKernels
 
 MULTIPROCESSORS = 132
+# The widths and sides of SDNet's first three stages.
+STAGES = [(60, 160), (120, 80), (240, 40)]
+LAYERS = {
+    "depthwise": lambda width: pdconv.DiffConv2d(width, width, padding=1, groups=width),
+    "9x9 depthwise": lambda width: pdconv.CPDC2d(width, width, 9, padding=4, groups=width),
+    "dense": lambda width: pdconv.CPDC2d(width, 24, padding=1),
+    "block": lambda width: pdconv.DiffBlock2d(width, width),
+    "block with a shortcut": lambda width: pdconv.DiffBlock2d(width, width, shortcut=True),
+    "block with norms": lambda width: pdconv.DiffBlock2d(width, width, norm=True),
+    "deformable": lambda width: pdconv.ModulatedDeformConv2d(width, 24, 3, padding=1),
+}
 
 
 class Launched(NamedTuple):
     name: str  # of a Triton kernel, or of a CUDA entry point
     blocks: int
-    threads: int
     shape: tuple[int, ...]  # of the call's first tensor
 
 
@@ -40,8 +50,8 @@ class _Recorder(EmulatedKernels):
         self.shape = tuple(next(x for x in arguments if isinstance(x, torch.Tensor)).shape)
         super()._launch(kernel, *arguments)
 
-    def record(self, name, blocks, threads):
-        self.launches.append(Launched(name or self.entry, blocks, threads, self.shape))
+    def record(self, name, blocks):
+        self.launches.append(Launched(name or self.entry, blocks, self.shape))
 
 
 @contextmanager
@@ -51,12 +61,11 @@ def recorded():
 
     module = builds.load("cuda", "_cuda")
     recorder = _Recorder(module)
-    observer = ctypes.CFUNCTYPE(None, ctypes.c_uint, ctypes.c_uint)(partial(recorder.record, None))
+    observer = ctypes.CFUNCTYPE(None, ctypes.c_uint)(partial(recorder.record, None))
     hook = ctypes.c_void_p.in_dll(ctypes.CDLL(module.__file__), "launch_observer")
 
     def record_triton(launch, *_):
-        warps = launch.options.get("num_warps", 4)
-        recorder.record(launch.kernel.fn.__name__, launch.programs, 32 * warps)
+        recorder.record(launch.kernel.fn.__name__, launch.programs)
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(REGISTRY, cpu=recorder))
@@ -64,6 +73,14 @@ def recorded():
         stack.callback(setattr, hook, "value", None)
         hook.value = ctypes.cast(observer, ctypes.c_void_p).value
         yield recorder.launches
+
+
+def layer_step(name, width, side, dtype):
+    x = torch.zeros(1, side, side, width, dtype=dtype).movedim(3, 1).requires_grad_()
+    with recorded() as launches:
+        y = LAYERS[name](width).to(dtype)(x)
+        y.backward(torch.zeros_like(y))
+    return launches
 
 
 def sdnet_inference():
@@ -74,4 +91,10 @@ def sdnet_inference():
 
 
 if __name__ == "__main__":
-    print(*sdnet_inference(), sep="\n")
+    steps = {
+        (name, *stage): layer_step(name, *stage, torch.bfloat16)
+        for name in LAYERS
+        for stage in STAGES
+    }
+    for case, launches in (*steps.items(), ("SDNet inference", sdnet_inference())):
+        print(case, *[f"{launch.name}:{launch.blocks}" for launch in launches])

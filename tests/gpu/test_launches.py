@@ -3,40 +3,32 @@
 import pytest
 import torch
 
-import pdconv
-
-from .launches import MULTIPROCESSORS, recorded, sdnet_inference
+from .launches import MULTIPROCESSORS, STAGES, layer_step, recorded, sdnet_inference
 from .providers import HAS_GPU
+from .warm_up import warm_up
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="the emulated GPU has no Triton beside a real one")
 
 # Kernels whose size is that of the weights.
 SMALL = ("_arrange", "_add_up")
-# By name, a layer for a width, and the launches of its step in channels-last.
-LAYERS = {
-    "depthwise": (lambda width: pdconv.DiffConv2d(width, width, padding=1, groups=width), 3),
-    "dense": (lambda width: pdconv.CPDC2d(width, 24, padding=1), 6),
-    "block": (lambda width: pdconv.DiffBlock2d(width, width), 5),
-    "block with a shortcut": (lambda width: pdconv.DiffBlock2d(width, width, shortcut=True), 8),
-    "block with norms": (lambda width: pdconv.DiffBlock2d(width, width, norm=True), 12),
+# Ours in a step. The deformable layer also has PyTorch's products and copies.
+LAUNCHES = {
+    "depthwise": 3,
+    "9x9 depthwise": 3,
+    "dense": 6,
+    "block": 5,
+    "block with a shortcut": 8,
+    "block with norms": 12,
+    "deformable": 2,
 }
 
 
-def launches_of_step(layer, shape, dtype=torch.float32):
-    x = torch.empty(shape, dtype=dtype, memory_format=torch.channels_last, requires_grad=True)
-    with recorded() as launches:
-        y = layer.to(dtype)(x)
-        y.backward(torch.empty_like(y))
-    return launches
-
-
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", LAUNCHES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("width", "side"), [(60, 160), (120, 80), (240, 40)])
+@pytest.mark.parametrize(("width", "side"), STAGES)
 def test_a_step_at_batch_1_has_few_launches_that_fill_the_gpu(name, dtype, width, side):
-    make, count = LAYERS[name]
-    launches = launches_of_step(make(width), (1, width, side, side), dtype)
-    assert len(launches) == count, launches
+    launches = layer_step(name, width, side, dtype)
+    assert len(launches) == LAUNCHES[name], launches
     for previous, launch in zip([None, *launches], launches, strict=False):
         # An entry point's second launch adds up the first one's sums.
         if launch.name not in (*SMALL, previous and previous.name):
@@ -50,3 +42,9 @@ def test_sdnet_at_batch_1_has_few_launches_that_fill_the_gpu():
         # A product takes at least 16 pixels, and the decoder's last stage has 400.
         least = 25 if launch.name == "_convolve" and launch.shape[2] == 20 else 92
         assert launch.name in SMALL or launch.blocks >= least, launch
+
+
+def test_warming_up_launches_a_cases_forward_and_backward():
+    with recorded() as launches:
+        warm_up("block/3x91x53x47/step/channels-last/fp32", torch.device("cpu"))
+    assert {"_forward", "_backward"} <= {launch.name for launch in launches}

@@ -58,5 +58,6 @@ def test_kernels_use_tensor_cores_and_wide_loads_and_do_not_spill(architecture):
         multiplies = kernel["name"] != "_transpose" and dtype not in ("float32", "float64")
         assert kernel["tensor_cores"] == multiplies, kernel
         # A block's thread keeps the weights of all its channels, and so takes few.
+        few = "block" in operator and (operator, dtype) != ("block", "tf32")
         if channels != "3":
-            assert kernel["load_bits"][0] >= (64 if "block" in operator else 128), kernel
+            assert kernel["load_bits"][0] >= (64 if few else 128), kernel

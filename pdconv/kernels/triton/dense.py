@@ -145,8 +145,8 @@ def _plan_gradients(
     term_tiles = 1 if grad_weight is None else triton.cdiv(all_terms, terms)
     programs = term_tiles * triton.cdiv(grad.channels.value, outputs)
     tiles = tile_count(grad, tile_pixels)
-    # A part writes a whole partial sum, which takes two tiles to be worth it.
-    tiles_per_part = max(triton.cdiv(tiles, max(3 * gpu.multiprocessors // programs, 1)), 2)
+    # A multiprocessor holds two programs. Each writes a whole partial sum, so it takes two tiles.
+    tiles_per_part = max(triton.cdiv(tiles, max(2 * gpu.multiprocessors // programs, 1)), 2)
     parts = triton.cdiv(tiles, tiles_per_part)
     launch = Launch(
         _weight_gradient,

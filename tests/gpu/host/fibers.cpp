@@ -11,9 +11,8 @@
 #include <vector>
 
 // If set, it is told of each launch, which then does not run.
-extern "C"
-    [[gnu::visibility("default")]] void (*launch_observer)(unsigned blocks, unsigned threads);
-void (*launch_observer)(unsigned, unsigned);
+extern "C" [[gnu::visibility("default")]] void (*launch_observer)(unsigned blocks);
+void (*launch_observer)(unsigned);
 
 namespace host {
 namespace {
@@ -116,7 +115,7 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, void* kernel,
     return cudaErrorInvalidConfiguration;
   }
   if (launch_observer) {
-    launch_observer(gridDim.x, threads);
+    launch_observer(gridDim.x);
     return cudaSuccess;
   }
   body = &thread;
