@@ -31,12 +31,12 @@ struct Phase {
 
   // This phase's part of a tensor shaped like the input.
   View of(View view) const {
-    const Index bytes = view.dtype == DType::kFloat64 ? 8 : view.dtype == DType::kFloat32 ? 4 : 2;
     view.size[kRow] = ceil_div(view.size[kRow] - offset.y, period.y);
     view.size[kColumn] = ceil_div(view.size[kColumn] - offset.x, period.x);
     if (view && elements(view) > 0) {
-      view.data = static_cast<char*>(view.data) +
-                  (offset.y * view.stride[kRow] + offset.x * view.stride[kColumn]) * bytes;
+      view.data =
+          static_cast<char*>(view.data) +
+          (offset.y * view.stride[kRow] + offset.x * view.stride[kColumn]) * element_bytes(view);
     }
     view.stride[kRow] *= period.y, view.stride[kColumn] *= period.x;
     return view;

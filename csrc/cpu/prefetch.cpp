@@ -3,14 +3,11 @@
 namespace pdconv::cpu {
 namespace {
 
-constexpr Index kElementBytes[] = {4, 8, 2, 2, 1};  // in DType's order
 thread_local Prefetcher* current_prefetcher = nullptr;
 
 }  // namespace
 
-bool worth_prefetching(const View& view) {
-  return elements(view) * kElementBytes[static_cast<int>(view.dtype)] >= 2 << 20;
-}
+bool worth_prefetching(const View& view) { return elements(view) * element_bytes(view) >= 2 << 20; }
 
 Prefetcher::Prefetcher(const View& input) : active_(worth_prefetching(input)) {
   if (active_) current_prefetcher = this;
@@ -28,7 +25,7 @@ void Prefetcher::plan(std::initializer_list<Request> requests) {
     const View& view = request.view;
     const Box box = request.box.within(view);
     if (!view || box.empty() || box.n >= view.size[kBatch]) continue;
-    const Index size = kElementBytes[static_cast<int>(view.dtype)];
+    const Index size = element_bytes(view);
     const Range ranges[kAxes] = {
         {box.n, box.n + 1}, box.channels, box.frames, box.rows, box.columns};
     Stream stream = {reinterpret_cast<Index>(view.data), size, 0, {}, {}, {}};

@@ -1,5 +1,4 @@
-// Rounds each row of taps to 16 bits so that it keeps its sum; pdconv/ops/rounding.py has the
-// method.
+// Rounds each row of taps to 16 bits, keeping its sum. pdconv/ops/rounding.py has the method.
 #include "kernels.h"
 #include "tile.h"
 

@@ -96,6 +96,11 @@ class Tiling {
   Index lengths_[4], steps_[4], counts_[4];  // channels, frames, rows, columns
 };
 
+inline Index element_bytes(const View& view) {
+  constexpr Index kBytes[] = {4, 8, 2, 2, 1};  // in DType's order
+  return kBytes[static_cast<int>(view.dtype)];
+}
+
 inline double elements(const View& view) {
   double count = 1;
   for (Index size : view.size) count *= size;
