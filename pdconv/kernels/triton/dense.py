@@ -148,6 +148,7 @@ def _plan_gradients(
     # A multiprocessor holds two programs. Each writes a whole partial sum, so it takes two tiles.
     tiles_per_part = max(triton.cdiv(tiles, max(2 * gpu.multiprocessors // programs, 1)), 2)
     parts = triton.cdiv(tiles, tiles_per_part)
+    sums = outputs * (terms + (0 if grad_bias is None else tile_pixels))
     launch = Launch(
         _weight_gradient,
         programs * parts,
@@ -162,7 +163,7 @@ def _plan_gradients(
         OUTPUTS=outputs,
         TERMS=terms,
         **arithmetic(gpu, x.data),
-        num_warps=4 if _loads_wide(stencil, x) else 8,
+        num_warps=4 if _loads_wide(stencil, x) and sums <= 64 * 128 else 8,
         **_PIPELINE,
     )
     return summed(launch, parts, grad_weight, grad_bias)
