@@ -46,7 +46,8 @@ class Costs {
     if (view.stride[kColumn] == 1) {
       along_channels_ += 1.5 * transposition;
     } else if (channels * stride_x > kMostShuffledChannels) {
-      along_columns_ += transposition;
+      const Index columns = ceil_div(view.size[kColumn], stride_x);  // a square holds one row's
+      along_columns_ += transposition * round_up(columns, lanes) / columns;
     }
   }
 

@@ -33,7 +33,8 @@ def block(
     if use_kernels("block", x, stencil_refusal(stencil), (pointwise, stencil)):
         return _native(*tensors, stencil.text)
     _check(*tensors, stencil)
-    hidden = depthwise(apply_affine(x, affine).to(x.dtype), weight, hidden_bias, stencil)
+    normed = x if affine is None else depthwise(x, affine[0].unsqueeze(1), affine[1], POINT)
+    hidden = depthwise(normed, weight, hidden_bias, stencil)
     skip = x if shortcut is None else dense(x, shortcut.unsqueeze(2), None, POINT)
     return dense(hidden, pointwise.unsqueeze(2), bias, POINT, skip, Neighbours(relu_input=True))
 
