@@ -46,8 +46,7 @@ class Costs {
     if (view.stride[kColumn] == 1) {
       along_channels_ += 1.5 * transposition;
     } else if (channels * stride_x > kMostShuffledChannels) {
-      const Index columns = ceil_div(view.size[kColumn], stride_x);  // a square holds one row's
-      along_columns_ += transposition * round_up(columns, lanes) / columns;
+      along_columns_ += transposition;
     }
   }
 
