@@ -142,6 +142,8 @@ def _plan_gradients(
     outputs = tile_side(grad.channels.value, 64 if fast else 32)
     terms = tile_side(all_terms, 128 if fast else 32)
     tile_pixels = 128 // x.data.element_size() if fast else 16
+    if stencil.replicate_time and outputs * terms == 64 * 128:
+        tile_pixels = min(tile_pixels, 32)  # With the clamped frames, Triton 3.6 would spill.
     term_tiles = 1 if grad_weight is None else triton.cdiv(all_terms, terms)
     programs = term_tiles * triton.cdiv(grad.channels.value, outputs)
     tiles = tile_count(grad, tile_pixels)
