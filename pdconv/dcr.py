@@ -73,10 +73,10 @@ class Branches(NamedTuple):
         if self.norms:
             return self.merged(self.kernels(), batch_norms.running_moments(self.norms))
         flat, shares = self._flat_weights(), self._shares()
-        matrix = self.plan.matrix.like(flat)
-        if shares is not None:
-            with no_autocast(flat):
-                matrix = matrix * (self.plan.owners.like(flat) @ shares)
+        if shares is None:
+            return times_matrix(flat, self.plan.matrix.like(flat)), self._bias()
+        with no_autocast(flat):
+            matrix = self.plan.mixing.like(flat).mv(shares).view(flat.shape[1], -1)
         return times_matrix(flat, matrix), self._bias()
 
     def needs_batch_statistics(self) -> bool:

@@ -75,8 +75,11 @@ class Plan:
         self.branch_matrix = Constant(
             [zeros * owner + row + zeros * (len(branches) - 1 - owner) for owner, row in rows]
         )
-        # (weights, 1, branches): hands each weight its branch's share.
-        self.owners = Constant([[[owner == b for b in range(len(branches))]] for owner, _ in rows])
+        # (weights * taps, branches): from the branches' shares to `matrix` weighed by them.
+        owned = [[owner == b for b in range(len(branches))] for owner, _ in rows]
+        self.mixing = Constant(
+            [[value * own for own in owned[w]] for w, (_, row) in enumerate(rows) for value in row]
+        )
 
     def _make_stencil(self, readers: list[int]) -> Stencil:
         padding = (0, 0) if self.pads_first else self.padding
