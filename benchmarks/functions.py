@@ -25,7 +25,7 @@ def _block(block: Any, x: Tensor) -> Tensor:
     bias, shortcut = block.pointwise.bias, None
     if block.shortcut is not None:
         bias, shortcut = bias + block.shortcut.bias, block.shortcut.weight
-    tensors = (block.depthwise.weights, block.pointwise.weight, bias, shortcut)
+    tensors: Any = (block.depthwise.weights, block.pointwise.weight, bias, shortcut)
     options = {"downsample": block.downsample, "input_norm": block.input_norm}
     return functional.diff_block2d(x, *tensors, **options, **_mixing(block.depthwise))
 
