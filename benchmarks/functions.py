@@ -25,9 +25,9 @@ def _block(block: Any, x: Tensor) -> Tensor:
     bias, shortcut = block.pointwise.bias, None
     if block.shortcut is not None:
         bias, shortcut = bias + block.shortcut.bias, block.shortcut.weight
-    tensors: Any = (block.depthwise.weights, block.pointwise.weight, bias, shortcut)
-    options = {"downsample": block.downsample, "input_norm": block.input_norm}
-    return functional.diff_block2d(x, *tensors, **options, **_mixing(block.depthwise))
+    weights, options = block.depthwise.weights, _mixing(block.depthwise)
+    options |= {"downsample": block.downsample, "input_norm": block.input_norm}
+    return functional.diff_block2d(x, weights, block.pointwise.weight, bias, shortcut, **options)
 
 
 def _deformable(layer: Any, x: Tensor, offset: Tensor, mask: Tensor) -> Tensor:

@@ -47,6 +47,8 @@ class Case:
         self.backend = "auto" if random.random() < 0.15 else self.call.backend
         # A GPU fills other stencils up to a 3x3 with zeros, through which a NaN spreads.
         self.contains_nan = provider == "cpu" or not self.call.odd_taps
+        # With an odd number of bf16 channels, oneDNN multiplies the next pixel's first by zero.
+        self.contains_nan &= self.backend == "native" or self.dtype != torch.bfloat16
         self.autocast = self.dtype.itemsize == 2 and random.random() < 0.4
         # Autocast takes parameters of any of these dtypes.
         self.stored = random.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16])
