@@ -89,13 +89,17 @@ class Filtered(torch.utils.data.Dataset):
         return step(copy.deepcopy(layer), x)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_workers_forked_after_the_parent_has_used_its_threads(set_threads):
-    set_threads(2)
+def fork_workers(_):
+    torch.set_num_threads(2)
     dataset = Filtered()
     expected = [dataset[index] for index in range(len(dataset))]
     loader = DataLoader(dataset, None, num_workers=1, multiprocessing_context="fork", timeout=300)
     torch.testing.assert_close(list(loader), expected)
+
+
+def test_workers_forked_after_the_parent_has_used_its_threads():
+    # A new parent, as autograd refuses forks once another test has started its device threads.
+    torch.multiprocessing.spawn(fork_workers)
 
 
 def run_rank(rank, store):

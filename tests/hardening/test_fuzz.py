@@ -89,8 +89,8 @@ class Case:
             output = self.call.function(**tensors)
         if self.grad is None:
             self.grad = self.placed("grad", integers(*output.shape))
-        grads = leaves and torch.autograd.grad(output, leaves, convert(self.grad))
-        return {"output": output.detach(), **statistics, **grads}
+        grads = leaves and torch.autograd.grad(output, list(leaves.values()), convert(self.grad))
+        return {"output": output.detach(), **statistics, **dict(zip(leaves, grads, strict=True))}
 
     def expected(self):
         with pdconv.backend("reference"):
