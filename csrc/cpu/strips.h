@@ -12,12 +12,13 @@ inline bool suits_strips(const Stencil& stencil, const TapOrder& order) {
   return order.count == 9 * order.grids && !order.across.t && !is_strided(stencil) && !moved;
 }
 
-// Cuts boxes into strips that stay in the first cache together, and that follow memory's order.
+// Cuts boxes into strips that stay in cache together, and that follow memory's order.
 template <class T>
 class Strips {
   using R = RealOf<T>;
   static constexpr int L = kLanes<R>;
-  static constexpr Index kLongestStrip = 40, kBytesAhead = 8192;
+  // Each strip has a fixed cost. One that runs down the rows also holds a cache line for each.
+  static constexpr Index kLongestAlongRows = 320, kLongestDownRows = 112, kBytesAhead = 8192;
 
  public:
   Strips(Lanes lanes, const View& source, const TapOrder& order, bool prefetch)
@@ -53,7 +54,8 @@ class Strips {
 
  private:
   Index piece(Range range) const {
-    return ceil_div(range.size(), ceil_div(range.size(), order_.dilations[0] * kLongestStrip));
+    const Index longest = downward_ ? kLongestDownRows : kLongestAlongRows;
+    return ceil_div(range.size(), ceil_div(range.size(), order_.dilations[0] * longest));
   }
 
   // Calls `body(first)` with `strip` set to each of the interleaved runs that cover `range` of an
