@@ -17,8 +17,9 @@ template <class T>
 class Strips {
   using R = RealOf<T>;
   static constexpr int L = kLanes<R>;
-  // Each strip has a fixed cost. One that runs down the rows also holds a cache line for each.
-  static constexpr Index kLongestAlongRows = 320, kLongestDownRows = 112, kBytesAhead = 8192;
+  // Each strip has a fixed cost. But where neighbouring strips share cache lines, a long one has
+  // pushed them out of the first cache before the next comes.
+  static constexpr Index kLongestAligned = 320, kLongestSharing = 80, kBytesAhead = 8192;
 
  public:
   Strips(Lanes lanes, const View& source, const TapOrder& order, bool prefetch)
@@ -54,7 +55,8 @@ class Strips {
 
  private:
   Index piece(Range range) const {
-    const Index longest = downward_ ? kLongestDownRows : kLongestAlongRows;
+    const bool aligned = !downward_ && source_.stride[kColumn] * sizeof(T) % kCacheLine == 0;
+    const Index longest = aligned ? kLongestAligned : kLongestSharing;
     return ceil_div(range.size(), ceil_div(range.size(), order_.dilations[0] * longest));
   }
 
