@@ -72,14 +72,11 @@ class Plan:
         zeros = [0.0] * len(self.offsets)
         # (weights of all branches, taps), and the same with a set of taps for each branch.
         self.matrix = Constant([row for _, row in rows])
-        self.branch_matrix = Constant(
-            [zeros * owner + row + zeros * (len(branches) - 1 - owner) for owner, row in rows]
-        )
+        spread = [zeros * owner + row + zeros * (len(branches) - 1 - owner) for owner, row in rows]
+        self.branch_matrix = Constant(spread)
         # (weights * taps, branches): from the branches' shares to `matrix` weighed by them.
-        owned = [[owner == b for b in range(len(branches))] for owner, _ in rows]
-        self.mixing = Constant(
-            [[value * own for own in owned[w]] for w, (_, row) in enumerate(rows) for value in row]
-        )
+        taps = len(zeros)
+        self.mixing = Constant([row[tap::taps] for row in spread for tap in range(taps)])
 
     def _make_stencil(self, readers: list[int]) -> Stencil:
         padding = (0, 0) if self.pads_first else self.padding

@@ -62,7 +62,7 @@ def times_matrix(rows: Tensor, matrix: Tensor) -> Tensor:
     """rows @ matrix, for a small matrix. With many rows, a 1x1 of ours is three times quicker."""
     if rows.numel() >= _MANY_WEIGHTS and folds_on_kernels(rows):
         pixels = rows.view(1, 1, *rows.shape).permute(0, 3, 1, 2)
-        flags = (False, False, False, True)
+        flags = Neighbours(channels_last=True)
         y = _native(pixels, matrix.T.unsqueeze(2), None, None, POINT.text, *flags)[0]
         return y.permute(0, 2, 3, 1).view(rows.shape[0], -1)
     with no_autocast(rows):
