@@ -162,26 +162,26 @@ def apply_stencil(
     stencil: Stencil,
     groups: int,
     residual: Maybe,
-    fused: Neighbours,
+    neighbours: Neighbours,
 ) -> Tensor:
     """Applies a folded `weight` (out * in / groups, taps) with the operator that suits it."""
     inputs = x.shape[1] // groups
     if inputs == 1 and weight.shape[0] == groups:
-        return _finish(depthwise(x, weight, bias, stencil), residual, fused)
-    return dense(x, weight.view(-1, inputs, weight.shape[1]), bias, stencil, residual, fused)
+        return _finish(depthwise(x, weight, bias, stencil), residual, neighbours)
+    return dense(x, weight.view(-1, inputs, weight.shape[1]), bias, stencil, residual, neighbours)
 
 
-def _finish(y: Tensor, residual: Maybe, fused: Neighbours) -> Tensor:
-    y = y.relu_() if fused.relu else y
+def _finish(y: Tensor, residual: Maybe, neighbours: Neighbours) -> Tensor:
+    y = y.relu_() if neighbours.relu else y
     if residual is not None:
         check_tensor("residual", residual, y.shape, y, y.dtype)
         y = y + residual
-    y = max_pool(y) if fused.pool else y
-    return y.contiguous(memory_format=layout_of(y, True)) if fused.channels_last else y
+    y = max_pool(y) if neighbours.pool else y
+    return y.contiguous(memory_format=layout_of(y, True)) if neighbours.channels_last else y
 
 
 def convolve(
-    input: Tensor, branches: Branches, residual: bool = False, fused: Neighbours = NONE
+    input: Tensor, branches: Branches, residual: bool = False, neighbours: Neighbours = NONE
 ) -> Tensor:
     """The difference convolution of `input`, which with `residual` is also added."""
     plan, groups, first = branches.plan, branches.groups, branches.weights[0]
@@ -189,10 +189,10 @@ def convolve(
     x, skip = pad_first(batch, plan), batch if residual else None
     is_depthwise = first.shape[1] == 1 and first.shape[0] == groups
     if not is_depthwise and branches.needs_batch_statistics():
-        y = _finish(_normalised_dense(x, branches), skip, fused)
+        y = _finish(_normalised_dense(x, branches), skip, neighbours)
     else:
         weight, bias, x = branches.folded_for(x)
-        y = apply_stencil(x, weight, bias, plan.stencil, groups, skip, fused)
+        y = apply_stencil(x, weight, bias, plan.stencil, groups, skip, neighbours)
     return ranked_like(y, input)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .held import WEIGHT_HOOKS, refresh_weights
 from .layers.folded import FoldedConv
-from .layers.hooks import WEIGHT_HOOKS, refresh_weights
 from .norms import SyncNorm, norm_affine
 
 __all__ = ["fold", "norm_affine"]
@@ -114,7 +114,7 @@ def _scaled(layer: Any, scale: Tensor, shift: Tensor) -> nn.Module | None:
         layer._modules = {**layer._modules, next(reversed(layer._modules)): last}
         return layer
     plain = type(layer) in (nn.Conv2d, nn.Conv3d)
-    if not plain and (type(layer) is not FoldedConv or layer.residual or any(layer.fused)):
+    if not plain and (type(layer) is not FoldedConv or layer.residual or any(layer.neighbours)):
         return None
     if layer.weight.dtype.itemsize < 4:
         return None  # rounding again would undo the zero sum of a difference kernel

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
-from .layers.hooks import check_held, refresh_weights
+from .held import check_held, refresh_weights
 from .ops.checks import check_activation, no_autocast, real_dtype, widened
 from .ops.depthwise import depthwise
 from .ops.moments import moments

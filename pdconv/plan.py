@@ -7,7 +7,7 @@ from numbers import Real
 from operator import index
 from typing import Any
 
-from .ops.constant import Constant
+from .constant import Constant
 from .patterns import Branch, Offset, Pattern, resolve
 from .stencil import MAX_CACHED, Stencil
 from .tracing import at_compile_time

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -49,3 +50,8 @@ def _specialised(value: Any) -> Any:
     if isinstance(value, (int, float)):
         return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
     return value
+
+
+def transformed() -> bool:
+    """Whether a torch.func transform or forward-mode differentiation is watching."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

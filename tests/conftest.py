@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from .gpu.providers import provider  # noqa: F401
+from .support.providers import provider  # noqa: F401
 
 settings.register_profile(
     "seeded",
@@ -37,3 +37,10 @@ def data():
     if not folder:
         pytest.skip("PDCONV_TEST_DATA does not name the folder of test data")
     return Path(folder).resolve()
+
+
+@pytest.fixture(params=[False, True], ids=["fastest", "deterministic"])
+def either_mode(request):
+    torch.use_deterministic_algorithms(request.param)
+    yield
+    torch.use_deterministic_algorithms(False)

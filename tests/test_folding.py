@@ -12,8 +12,8 @@ from torch.nn.utils import parametrizations, prune
 
 import pdconv
 
-from .oracle import forward, randomised, relative_error
-from .strategies import TOLERANCE, block_cases, clip_cases, image_cases
+from .support.oracle import forward, randomised, relative_error
+from .support.strategies import TOLERANCE, block_cases, clip_cases, image_cases
 
 cases = st.tuples(st.booleans(), st.booleans()).flatmap(
     lambda flags: (

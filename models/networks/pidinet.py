@@ -47,9 +47,11 @@ class SideHead(Composed):
 class PiDiNet(Network):
     min_size = 8
 
-    def __init__(self, channels: int, refined_channels: int | None) -> None:
+    def __init__(
+        self, channels: int, refined_channels: int | None, branches: str = "pidinet"
+    ) -> None:
         super().__init__()
-        self.backbone = Backbone(channels, "pidinet", pool_stem=False, bias=False)
+        self.backbone = Backbone(channels, branches, pool_stem=False, bias=False)
         widths = self.backbone.channels
         self.refiners = Refiners(widths, refined_channels, RATES) if refined_channels else None
         self.head = SideHead([refined_channels or width for width in widths])

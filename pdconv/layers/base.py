@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..dcr import Branches, convolve
+from ..held import refresh_weights
 from ..plan import Plan
 from .folded import FoldedConv
-from .hooks import as_leaf, refresh_weights
+from .leaf import as_leaf
 from .stock import stock_convolution
 
 MIXES = ("softmax", "sum")

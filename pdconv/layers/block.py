@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..dcr import Branches, block_products, convolve, residual_block
+from ..held import check_held, refresh_weights
 from ..norms import norm_affine
 from ..ops.dense import Neighbours
 from ..patterns import DEFAULT_BRANCHES, Branch
 from .base import DifferenceConv
 from .folded import FoldedBlock, FoldedConv
-from .hooks import as_leaf, check_held, refresh_weights
 from .image import DiffConv2d
+from .leaf import as_leaf
 from .stock import stock_epilogue
 
 
@@ -133,7 +134,7 @@ class Fused(nn.Module):
         conv = self.layer.folded(fused)
         if not isinstance(conv, FoldedConv):
             return stock_epilogue(conv, self.residual, self._neighbours())
-        conv.residual, conv.fused = self.residual, self._neighbours()
+        conv.residual, conv.neighbours = self.residual, self._neighbours()
         return conv
 
     def extra_repr(self) -> str:

@@ -42,12 +42,12 @@ class FoldedConv(_Folded):
         self.plan, self.in_channels, self.groups = plan, in_channels, groups
         self.weight = nn.Parameter(weight.detach().clone())
         self.bias = _parameter(bias)
-        self.residual, self.fused = False, NONE
+        self.residual, self.neighbours = False, NONE
 
     def forward(self, input: Tensor) -> Tensor:
         plan, weight = self.plan, self.weight
         x = prepared_input(input, plan.rank, self.in_channels, weight, any_precision=True)
-        epilogue = (x if self.residual else None, self.fused)
+        epilogue = (x if self.residual else None, self.neighbours)
         y = apply_stencil(
             pad_first(x, plan), weight, self.bias, plan.stencil, self.groups, *epilogue
         )
@@ -58,7 +58,7 @@ class FoldedConv(_Folded):
             return self
         channels = (self.in_channels, self.groups)
         conv = stock_convolution(self.plan, self.weight, self.bias, *channels, self.weight.dtype)
-        return stock_epilogue(conv, self.residual, self.fused)
+        return stock_epilogue(conv, self.residual, self.neighbours)
 
 
 class FoldedBlock(_Folded):

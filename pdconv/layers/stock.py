@@ -52,19 +52,19 @@ def stock_convolution(
     return conv
 
 
-def stock_epilogue(conv: nn.Module, residual: bool, fused: Neighbours) -> nn.Module:
+def stock_epilogue(conv: nn.Module, residual: bool, neighbours: Neighbours) -> nn.Module:
     """`conv` with what `Fused` puts around it."""
-    if fused.channels_last:  # a convolution's output follows its weight's layout
+    if neighbours.channels_last:  # a convolution's output follows its weight's layout
         layout = torch.channels_last if isinstance(conv, nn.Conv2d) else torch.channels_last_3d
         conv = conv.to(memory_format=layout)  # type: ignore[call-overload]
-    if not (residual or fused.relu or fused.pool):
+    if not (residual or neighbours.relu or neighbours.pool):
         return conv
     graph = fx.Graph()
     x = graph.placeholder("input")
     y = graph.call_module("conv", (x,))
-    y = graph.call_function(torch.relu, (y,)) if fused.relu else y
+    y = graph.call_function(torch.relu, (y,)) if neighbours.relu else y
     y = graph.call_function(operator.add, (y, x)) if residual else y
-    graph.output(graph.call_function(F.max_pool2d, (y, 2)) if fused.pool else y)
+    graph.output(graph.call_function(F.max_pool2d, (y, 2)) if neighbours.pool else y)
     return fx.GraphModule({"conv": conv}, graph)
 
 

@@ -36,10 +36,10 @@ def dense(
     bias: Maybe,
     stencil: Stencil,
     residual: Maybe = None,
-    fused: Neighbours = NONE,
+    neighbours: Neighbours = NONE,
 ) -> Tensor:
     """`weight` is (O, C / groups, K), which tells the groups."""
-    relu_input, relu, pool, channels_last = fused
+    relu_input, relu, pool, channels_last = neighbours
     refusal = stencil_refusal(stencil) or _refusal(x, weight, stencil)
     if not use_kernels("dense", x, refusal, (weight, stencil)):
         _check(x, weight, bias, residual, stencil)

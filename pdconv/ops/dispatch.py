@@ -7,11 +7,10 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ..kernels import REGISTRY, Kernels
 from ..stencil import MAX_TAPS, Stencil
-from ..tracing import exporting
+from ..tracing import exporting, transformed
 
 BACKENDS = ("auto", "native", "reference")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -55,11 +54,6 @@ def kernels_for(x: Tensor) -> Kernels:
     if isinstance(kernels, str):
         raise RuntimeError(kernels)
     return kernels
-
-
-def transformed() -> bool:
-    """Whether a torch.func transform or forward-mode differentiation is watching."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def stencil_refusal(stencil: Stencil) -> str | None:

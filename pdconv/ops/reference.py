@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..constant import Constant
 from ..stencil import MAX_CACHED, Stencil, Tap
 from ..tracing import at_compile_time
 from .checks import no_autocast
-from .constant import Constant
 
 
 class Window:

@@ -8,7 +8,7 @@ from pdconv.models import export
 
 from pdconv import fold, models
 
-from .networks import tiny_input, unsettled
+from ..support.networks import tiny_input, unsettled
 
 
 # Between them, these hold every module of every network.

@@ -10,7 +10,7 @@ from pdconv.models import factory
 import pdconv
 from pdconv import models
 
-from .networks import tiny_input, unsettled
+from ..support.networks import tiny_input, unsettled
 
 
 @pytest.fixture

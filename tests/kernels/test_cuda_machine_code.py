@@ -1,0 +1,50 @@
+"""Reads the CUDA module that the install compiled."""
+
+import os
+import re
+import shutil
+from importlib.util import find_spec
+
+import pytest
+
+from ..support.machine_code import cuobjdump
+
+
+@pytest.fixture(scope="module")
+def module():
+    if not shutil.which("nvcc") or "cuda" not in os.environ.get("PDCONV_BUILD", "cuda"):
+        pytest.skip("this install has no CUDA module")
+    return find_spec("pdconv.kernels._cuda").origin
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_87", "sm_90"])
+def test_no_kernel_spills(module, architecture):
+    usage = cuobjdump("-res-usage", "-arch", architecture, module)
+    stacks = dict(re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", usage))
+    if not stacks and os.environ.get("TORCH_CUDA_ARCH_LIST"):
+        pytest.skip(f"TORCH_CUDA_ARCH_LIST leaves out {architecture}")
+    assert stacks
+    assert {kernel: size for kernel, size in stacks.items() if size != "0"} == {}
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        r"tiled_forward\S+Radial",
+        r"tiled_backward\S+Radial",
+        "pool_forward_kernelIfLi4",
+        "pool_backward_kernelIfLi4",
+        "columns_kernelIfLi4",
+        "differentiate_kernelIfLi4",
+    ],
+)
+def test_kernels_move_128_bits_at_a_time(module, kernel):
+    # The architectures share their source, so one stands for all.
+    architecture = re.search(r"sm_\d+", cuobjdump("-lelf", module))[0]
+    usage = cuobjdump("-res-usage", "-arch", architecture, module)
+    name = re.search(rf"Function (\S+{kernel}\S+):", usage)[1]
+    code = cuobjdump("-sass", "-arch", architecture, "-fun", name, module)
+    assert re.search(r"LDG\.E\S*\.128", code)
+    assert re.search(r"STG\.E\S*\.128", code)
+    if kernel.startswith("pool_backward"):
+        assert all(".128" in store for store in re.findall(r"STG\.E\S*", code))

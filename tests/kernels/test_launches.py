@@ -1,0 +1,50 @@
+"""How many kernels a step launches, and whether they fill an H100 at batch 1."""
+
+import pytest
+import torch
+
+from ..support.launches import MULTIPROCESSORS, STAGES, layer_step, recorded, sdnet_inference
+from ..support.providers import HAS_GPU
+from ..support.warm_up import warm_up
+
+pytestmark = pytest.mark.skipif(HAS_GPU, reason="the emulated GPU has no Triton beside a real one")
+
+# Kernels whose size is that of the weights.
+SMALL = ("_arrange", "_add_up")
+# Ours in a step. The deformable layer also has PyTorch's products and copies.
+LAUNCHES = {
+    "depthwise": 3,
+    "9x9 depthwise": 3,
+    "dense": 6,
+    "block": 5,
+    "block with a shortcut": 8,
+    "block with norms": 12,
+    "deformable": 2,
+}
+
+
+@pytest.mark.parametrize("name", LAUNCHES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("width", "side"), STAGES)
+def test_a_step_at_batch_1_has_few_launches_that_fill_the_gpu(name, dtype, width, side):
+    launches = layer_step(name, width, side, dtype)
+    assert len(launches) == LAUNCHES[name], launches
+    for previous, launch in zip([None, *launches], launches, strict=False):
+        # An entry point's second launch adds up the first one's sums.
+        if launch.name not in (*SMALL, previous and previous.name):
+            assert launch.blocks >= 0.7 * MULTIPROCESSORS, launch
+
+
+def test_sdnet_at_batch_1_has_few_launches_that_fill_the_gpu():
+    launches = sdnet_inference()
+    assert len(launches) <= 52
+    for launch in launches:
+        # A product takes at least 16 pixels, and the decoder's last stage has 400.
+        least = 25 if launch.name == "_convolve" and launch.shape[2] == 20 else 92
+        assert launch.name in SMALL or launch.blocks >= least, launch
+
+
+def test_warming_up_launches_a_cases_forward_and_backward():
+    with recorded() as launches:
+        warm_up("block/3x91x53x47/step/channels-last/fp32", torch.device("cpu"))
+    assert {"_forward", "_backward"} <= {launch.name for launch in launches}

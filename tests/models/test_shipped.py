@@ -1,0 +1,20 @@
+"""The weights that come with the package."""
+
+import pytest
+
+from pdconv import models
+
+from ..support.commands import distance, launch, pixels
+
+
+def test_the_shipped_weights_keep_their_score_with_no_flags(data, tmp_path):
+    result = launch("predict", data / "ecssd-100/images", "-o", tmp_path)
+    assert result.returncode == 0, result.stderr
+    scores = models.evaluate(tmp_path, data / "ecssd-100/masks")
+    assert scores["images"] == 100
+    found = [scores[name] for name in ("s_measure", "max_f", "mae")]
+    assert found == pytest.approx([0.8911, 0.8922, 0.0571], abs=0.002)
+
+    by_name = models.Predictor(models.create("sdnet", weights="duts"))
+    photo = pixels(data / "ecssd-100/images/0003.jpg")
+    assert distance(by_name(photo), pixels(tmp_path / "0003.png")) < 0.1

@@ -1,0 +1,58 @@
+"""Files in format version 1 keep opening. A failure here calls for a reader, not new values."""
+
+import hashlib
+import lzma
+from pathlib import Path
+
+import pytest
+import torch
+
+from pdconv import models
+
+from ..support.commands import curve, save, scene
+
+# The names and shapes of the tensors that each network's files hold.
+LAYOUTS = [
+    ("sdnet", {}, "5d4dd2bedf08"),
+    ("sdnet-a", {}, "43431e6c509f"),
+    ("stdnet", {}, "740735b7ee0c"),
+    ("stdnet-a", {}, "3be04b8f9c9d"),
+    ("stdnet-eff", {}, "887cdf12fcaf"),
+    ("ddnet", {}, "cc18f56e11a6"),
+    ("pidinet", {}, "67dcaee015de"),
+    ("pidinet-small", {}, "f7fc7801bcdf"),
+    ("pidinet-tiny", {}, "0e961ef60ea7"),
+    ("pidinet-l", {}, "2512d13728f2"),
+    ("pidinet-small-l", {}, "7863a8d8ba57"),
+    ("pidinet-tiny-l", {}, "1867fcbb9660"),
+    ("stdnet", {"temporal": "attention"}, "40897c5009a4"),
+]
+
+
+@pytest.mark.parametrize(("name", "options", "digest"), LAYOUTS)
+def test_each_network_keeps_its_tensors(name, options, digest):
+    state = models.create(name, **options).state_dict()
+    layout = sorted((key, tuple(tensor.shape)) for key, tensor in state.items())
+    assert hashlib.sha256(repr(layout).encode()).hexdigest()[:12] == digest
+
+
+def test_the_shipped_weights_keep_their_meaning():
+    network = models.create("sdnet", "duts")
+    assert network.preprocessing == models.Preprocessing(176)
+    image = torch.arange(3.0 * 32 * 32).mul(0.37).sin().view(1, 3, 32, 32)
+    expected = [-6.131, -5.79, -5.491, -4.819, -4.186, -4.7, -3.285, -3.227, -2.42]
+    assert network(image)[0, 0, ::12, ::12].flatten().tolist() == pytest.approx(expected, abs=2e-3)
+
+
+def test_a_checkpoint_resumes(tmp_path):
+    """The fixture is this run after two epochs. It has norms, Adam, Muon and an average."""
+    for seed in range(4):  # A run knows its data by names and sizes, which BMP holds still.
+        for folder, pixels in zip(("images", "masks"), scene(seed), strict=True):
+            save(tmp_path / f"data/{folder}/{seed}.bmp", pixels)
+    run, fixture = tmp_path / "run", Path(__file__).with_name("fixtures") / "checkpoint-v1.pt.xz"
+    run.mkdir()
+    (run / "checkpoint.pt").write_bytes(lzma.decompress(fixture.read_bytes()))
+    options = {"width": 0.07, "branches": "pidinet"}
+    recipe = {"preset": "short", "options": options, "size": 32, "batch_size": 4, "epochs": 5}
+    models.train(tmp_path / "data", run, device="cpu", **recipe)
+    assert curve(run, "training/loss") == pytest.approx({3: 1.6271, 4: 1.6057, 5: 1.6096}, abs=1e-3)

@@ -1,0 +1,176 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+from pdconv.models.training.batches import Batches
+from pdconv.models.training.datasets import Pair, find_shots, hold_out
+from pdconv.models.training.recipes import Recipe
+from pdconv.models.training.squares import CachedSquares, Squares
+
+from ...support.commands import save, scene, write_pairs
+
+CPU = torch.device("cpu")
+
+
+def stems(shots):
+    assert all(pair.image.stem == pair.mask.stem for shot in shots for pair in shot)
+    return [[pair.image.stem for pair in shot] for shot in shots]
+
+
+@pytest.mark.parametrize(
+    ("images", "masks"),
+    [
+        ("DUTS-TR-Image", "DUTS-TR-Mask"),
+        ("ECSSD/images", "ECSSD/ground_truth_mask"),
+        ("RGB", "GT"),
+        ("images", "masks"),
+        ("Imgs", "GT"),
+    ],
+)
+def test_layouts_of_stills(tmp_path, images, masks):
+    write_pairs(tmp_path / images, tmp_path / masks, ["b", "a"])
+    save(tmp_path / "depth/a.png", scene()[1])
+    assert stems(find_shots(tmp_path)) == [["a"], ["b"]]
+
+
+@pytest.mark.parametrize(
+    ("images", "masks"),
+    [
+        ("JPEGImages/480p/{}", "Annotations/480p/{}"),
+        ("Training Set/{}/Imgs", "Training Set/{}/GT_object_level"),
+        ("JPEGImages/{}", "Mask/{}"),
+        ("{}/Imgs", "{}/ground-truth"),
+        ("images/{}", "masks/{}"),
+    ],
+)
+def test_layouts_of_videos(tmp_path, images, masks):
+    for video, frames in {"cat": [10, 2, 1], "dog": [5, 6]}.items():
+        write_pairs(tmp_path / images.format(video), tmp_path / masks.format(video), frames)
+    save(tmp_path / images.format("cat") / "3.jpg", scene()[0])  # An unlabelled frame.
+    assert stems(find_shots(tmp_path)) == [["1", "2", "10"], ["5", "6"]]
+
+
+@pytest.mark.parametrize(
+    ("edition", "text"),
+    [
+        ("480p", "/JPEGImages/480p/cat/1.jpg /Annotations/480p/cat/1.png \n"),
+        ("480p", "\\JPEGImages\\480p\\cat\\1.jpg\t\\Annotations\\480p\\cat\\1.png"),
+        ("2017", "\ufeffcat\r\n"),
+        ("2016", "\n  cat/ \r\r"),
+    ],
+)
+def test_davis_trains_on_its_training_split_at_one_resolution(tmp_path, edition, text):
+    for part in ("480p/cat", "1080p/cat", "480p/dog"):
+        write_pairs(tmp_path / "JPEGImages" / part, tmp_path / "Annotations" / part, [1, 2])
+    (tmp_path / "ImageSets" / edition).mkdir(parents=True)
+    (tmp_path / "ImageSets" / edition / "train.txt").write_text(text, encoding="utf-8")
+    (shot,) = find_shots(tmp_path)
+    assert shot[0].image == tmp_path / "JPEGImages/480p/cat/1.jpg"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"big cat\nDog\n", "line 2: there is no labelled video 'Dog'"),
+        (b"big cat, dog\n", "line 1: there is no labelled video 'big cat, dog'"),
+        ("dog\n".encode("utf-16"), "is not UTF-8"),
+        (b"\n", "names no video"),
+    ],
+)
+def test_a_training_list_never_drops_a_video_in_silence(tmp_path, content, message):
+    for video in ("big cat", "dog"):
+        write_pairs(tmp_path / "JPEGImages" / video, tmp_path / "Annotations" / video, [1, 2])
+    (tmp_path / "ImageSets/2017").mkdir(parents=True)
+    (tmp_path / "ImageSets/2017/train.txt").write_bytes(content)
+    with pytest.raises(ValueError, match=rf"train\.txt,? {message}"):
+        find_shots(tmp_path)
+
+
+def test_davis_at_full_resolution_follows_its_training_split(tmp_path):
+    for part in ("Full-Resolution/cat", "Full-Resolution/dog"):
+        write_pairs(tmp_path / "JPEGImages" / part, tmp_path / "Annotations" / part, [1, 2])
+    (tmp_path / "ImageSets/2017").mkdir(parents=True)
+    (tmp_path / "ImageSets/2017/train.txt").write_text("cat\n")
+    assert [shot[0].image.parent.name for shot in find_shots(tmp_path)] == ["cat"]
+
+
+@pytest.mark.parametrize("nested", [True, False])
+def test_a_test_set_beside_the_training_set_is_not_swept_in(tmp_path, nested):
+    for name in ("DUTS-TR", "DUTS-TE"):
+        folder = tmp_path / name if nested else tmp_path
+        write_pairs(folder / f"{name}-Image", folder / f"{name}-Mask", "a")
+    with pytest.raises(ValueError, match="several data sets"):
+        find_shots(tmp_path)
+
+
+@pytest.mark.parametrize("lost", ["images/b.jpg", "masks/b.png"])
+def test_an_unpaired_still_is_named(tmp_path, lost):
+    write_pairs(tmp_path / "images", tmp_path / "masks", "ab")
+    (tmp_path / lost).unlink()
+    with pytest.raises(ValueError, match=r"without a .*b\.(png|jpg)"):
+        find_shots(tmp_path)
+
+
+def test_a_turned_mask_is_refused(tmp_path):
+    photo, mask = scene()
+    pair = Pair(save(tmp_path / "a.jpg", photo), save(tmp_path / "a.png", mask.T))
+    with pytest.raises(ValueError, match="is 40x56, but its photo is 56x40"):
+        Squares(16)[pair]
+
+
+def test_the_held_out_part_has_whole_videos_and_stills():
+    shots = [(index,) for index in range(20)] + [(index, -index) for index in range(20, 30)]
+    training, validation = hold_out(shots, 0.1)
+    assert sorted(training + validation) == shots
+    assert [len(shot) for shot in validation] == [1, 1, 2]
+
+
+def test_the_cache_holds_the_same_bytes_and_follows_edits(tmp_path):
+    write_pairs(tmp_path / "images", tmp_path / "masks", "abc")
+    shots = find_shots(tmp_path)
+    for _ in range(2):
+        cached = CachedSquares(24, shots, tmp_path / "cache", progress=False)
+        assert all(np.array_equal(cached[pair], Squares(24)[pair]) for (pair,) in shots)
+        os.utime(save(tmp_path / "masks/b.png", scene(9)[1]), (1, 1))
+
+
+class Numbered(Squares):
+    """Frames that are numbers, filled with their own value."""
+
+    def __getitem__(self, pair):
+        return np.full((self.side, self.side, 4), pair, np.uint8)
+
+
+def frames_of(batch):
+    return batch.pixels[:, :, 0, 0, 0].tolist()
+
+
+def test_an_epoch_is_one_shuffled_pass_at_each_scale():
+    recipe = Recipe(epochs=2, batch_size=4, size=32, scales=(1.5, 1.0))
+    batches = Batches([(index,) for index in range(10)], Numbered(40), recipe, 1)
+    assert len(batches) == 12
+    assert [batches[step].pixels.shape[2] for step in range(7)] == [48] * 3 + [32] * 3 + [48]
+    passes = [np.ravel([frames_of(batches[3 * n + step]) for step in range(3)]) for n in (0, 1)]
+    assert set(passes[0]) == set(passes[1]) == set(range(10))
+    assert list(passes[0]) != list(passes[1])
+
+
+def test_clips_are_evenly_spaced_frames_or_a_repeated_still():
+    recipe = Recipe(epochs=5, batch_size=3, size=16)
+    batches = Batches([tuple(range(60)), (200,)], Numbered(16), recipe, 8)
+    clips = [clip for step in range(len(batches)) for clip in frames_of(batches[step])]
+    assert {tuple(set(np.diff(clip))) for clip in clips} == {(0,), (1,), (4,), (8,)}
+    assert all(clip == [200] * 8 or max(clip) < 60 for clip in clips)
+
+
+def test_augmentation_moves_photo_and_mask_together(tmp_path):
+    mask = scene()[1]
+    pair = Pair(save(tmp_path / "a.png", np.dstack([mask] * 3)), save(tmp_path / "b.png", mask))
+    recipe = Recipe(batch_size=8, size=32, crop=0.2, jitter=0.2)
+    images, masks = Batches([(pair,)], Squares(40), recipe, 1)[0].unpack(CPU)
+    assert ((images[:, 1:2] > 0.45) != (masks > 0.5)).float().mean() < 0.02
+    assert len(masks.unique(dim=0)) == 8
+    assert 0 < (images - masks).abs().mean() < 0.2
+    left_heavy = masks[..., :16].sum((1, 2, 3)) > masks[..., 16:].sum((1, 2, 3))
+    assert 0 < left_heavy.sum() < 8
