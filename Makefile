@@ -1,7 +1,7 @@
 # Every target sets up .venv by itself, and rebuilds the kernels when their sources change.
 PYTHON ?= python3
 BIN := .venv/bin
-KERNELS := $(shell find csrc -type f) setup.py
+KERNELS := $(shell find csrc -type f) $(wildcard buildsystem/*.py) setup.py
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test lint format bench

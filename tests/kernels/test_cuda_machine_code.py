@@ -1,20 +1,25 @@
 """Reads the CUDA module that the install compiled."""
 
 import os
+import platform
 import re
-import shutil
 from importlib.util import find_spec
 
 import pytest
+
+from buildsystem import modules
 
 from ..support.machine_code import cuobjdump
 
 
 @pytest.fixture(scope="module")
 def module():
-    if not shutil.which("nvcc") or "cuda" not in os.environ.get("PDCONV_BUILD", "cuda"):
+    if "cuda" not in modules.wanted():
         pytest.skip("this install has no CUDA module")
-    return find_spec("pdconv.kernels._cuda").origin
+    spec = find_spec("pdconv.kernels._cuda")
+    if not spec and platform.machine() != "x86_64":
+        pytest.skip("an install on ARM may leave out the CUDA module")
+    return spec.origin
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_87", "sm_90"])

@@ -3,80 +3,48 @@
 import fcntl
 import importlib.util
 import os
-import shlex
-import shutil
 import subprocess
 import sys
-import sysconfig
 from functools import cache
 from pathlib import Path
 
-import ninja
-import pybind11
 import pytest
 
-ROOT = Path(__file__).parents[2]
-FOLDER = Path("build", f"tests-{sys.implementation.cache_tag}")
-CXX = shlex.split(os.environ.get("CXX", "c++"))
+from buildsystem.graph import ROOT, Graph
+from buildsystem.host import CXX, LANGUAGE_FLAGS, LIBRARY_FLAGS, compile_bindings, kernel_sources
+
 # Whether this is the process that `run_sanitized` starts.
 SANITIZED = "PDCONV_SANITIZED" in os.environ
 
-_COMMON = "-std=c++17 -fPIC -fvisibility=hidden -fno-strict-aliasing -Wno-psabi -Icsrc"
-_SANITIZE = "-g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
-_FLAGS = {"cuda": "-Og -Itests/support/host -x c++", "cpu": "-Og -fopenmp -march=native"}
-_SOURCES = {"cuda": "csrc/cuda/*.cu", "cpu": "csrc/cpu/*.cpp"}
+_COMPILER = [*CXX, *LANGUAGE_FLAGS, *LIBRARY_FLAGS, "-fno-strict-aliasing", "-Wno-psabi"]
+_SANITIZE = ["-g1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+_HOST = Path("tests/support/host")
+_FLAGS = {"cuda": ["-Og", f"-I{_HOST}", "-x", "c++"], "cpu": ["-Og", "-fopenmp", "-march=native"]}
 
 
-def _script():
-    lines = [
-        f"builddir = {FOLDER}",
-        "rule compile",
-        f"  command = {shlex.join(CXX)} {_COMMON} $flags -MMD -MF $out.d -c $in -o $out",
-        "  depfile = $out.d\n  deps = gcc",
-        f"rule link\n  command = {shlex.join(CXX)} -shared -fopenmp $flags $in -o $out",
-    ]
-
-    def step(rule, name, inputs, flags):
-        lines.append(f"build {FOLDER / name}: {rule} {' '.join(inputs)}\n  flags = {flags}")
-        return str(FOLDER / name)
-
-    headers = shlex.join(
-        f"-I{path}" for path in (pybind11.get_include(), sysconfig.get_path("include"))
-    )
-    shared = {
-        device: [step("compile", f"bindings/{device}.o", [f"csrc/bindings/{device}.cpp"], headers)]
-        for device in _SOURCES
-    }
-    fibers = "-O2 -fcf-protection=none -Itests/support/host"
-    shared["cuda"].append(step("compile", "fibers.o", ["tests/support/host/fibers.cpp"], fibers))
-    for device, checks in (("cuda", ""), ("cuda", _SANITIZE), ("cpu", _SANITIZE)):
-        name, flags = _name(device, bool(checks)), f"{checks} {_FLAGS[device]}"
-        objects = [
-            step("compile", f"{name}/{source.stem}.o", [str(source.relative_to(ROOT))], flags)
-            for source in sorted(ROOT.glob(_SOURCES[device]))
-        ]
-        step("link", f"{name}.so", shared[device] + objects, checks)
-    return "\n".join(lines) + "\n"
-
-
-def _name(device, sanitized):
-    return f"{device}-sanitized" if sanitized else device
+def _link(graph, device, sanitized):
+    name = f"{device}-sanitized" if sanitized else device
+    checks = _SANITIZE if sanitized else []
+    objects = compile_bindings(graph, device, _COMPILER)
+    if device == "cuda":
+        flags = ["-O2", "-fcf-protection=none", f"-I{_HOST}"]
+        objects += graph.compile("fibers", [_HOST / "fibers.cpp"], _COMPILER + flags)
+    objects += graph.compile(name, kernel_sources(device), _COMPILER + checks + _FLAGS[device])
+    return graph.link(name, objects, [*CXX, "-fopenmp", *checks])
 
 
 @cache
 def _build(device, sanitized):
     """Brings a module up to date. Returns its path and ninja's result, to cache failures too."""
-    target, script = FOLDER / f"{_name(device, sanitized)}.so", ROOT / FOLDER / "build.ninja"
-    script.parent.mkdir(parents=True, exist_ok=True)
-    program = shutil.which("ninja") or Path(ninja.BIN_DIR, "ninja")
-    jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
+    graph = Graph("tests")
+    # All are described each time, as ninja forgets the headers of steps that its script lacks.
+    variants = [("cuda", False), ("cuda", True), ("cpu", True)]
+    target = {variant: _link(graph, *variant) for variant in variants}[device, sanitized]
     environment = {key: value for key, value in os.environ.items() if key != "LD_PRELOAD"}
-    with open(script.with_name("lock"), "w") as lock:
+    (ROOT / graph.folder).mkdir(parents=True, exist_ok=True)
+    with open(ROOT / graph.folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # pytest's workers share the folder
-        script.write_text(_script())
-        command = [program, "-f", script, "-j", jobs, target]
-        result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    return ROOT / target, result
+        return ROOT / target, graph.run([target], env=environment, capture_output=True)
 
 
 @cache
