@@ -1,12 +1,26 @@
-"""Keeps PyTorch's module tools working on layers that do not call their submodules."""
+"""Tells whether a submodule's parameters may be read in place of calling it.
+
+Our layers and networks merge their submodules into fewer kernels. That is right only while calling
+a submodule would do what its class does, so they ask here before each pass, and otherwise call it.
+"""
+
+from typing import Any
 
 from torch import nn
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+__all__ = ["conv_settings", "is_plain", "is_plain_conv", "is_plain_norm"]
+
 # These hooks compute a module's weight before each call.
 WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
+# By name, as torchvision, timm and detectron2 each have a FrozenBatchNorm2d of their own.
+_NORM_FORWARDS = frozenset(
+    f"{name}.forward" for name in ("_BatchNorm", "SyncBatchNorm", "SyncNorm", "FrozenBatchNorm2d")
+)
+
+Settings = tuple[Any, ...]
 
 
 def refresh_weights(*modules: nn.Module | None) -> None:
@@ -15,6 +29,60 @@ def refresh_weights(*modules: nn.Module | None) -> None:
             for hook in module._forward_pre_hooks.values():
                 if isinstance(hook, WEIGHT_HOOKS):
                     hook(module, ())
+
+
+def is_plain(module: nn.Module, forward: object) -> bool:
+    """Whether calling `module` would run `forward` and nothing else.
+
+    Hooks that compute a weight, as pruning's do, are no obstacle: they are run here.
+    """
+    kind = type(module)
+    if (
+        kind.forward is not forward
+        or kind.__call__ is not nn.Module.__call__
+        or module._forward_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    ):
+        return False
+    if module._forward_pre_hooks:
+        for hook in module._forward_pre_hooks.values():
+            if not isinstance(hook, WEIGHT_HOOKS):
+                return False
+        refresh_weights(module)
+    return True
+
+
+def conv_settings(size: int = 1, stride: int = 1, padding: int = 0, dilation: int = 1) -> Settings:
+    """Those of a square convolution with one group and a border of zeros, for `is_plain_conv`."""
+    pairs = [(value, value) for value in (size, stride, padding, dilation, 0)]
+    return (*pairs, 1, "zeros")
+
+
+def is_plain_conv(conv: Any, settings: Settings, kind: Any = nn.Conv2d) -> bool:
+    """`is_plain` for a convolution, which must also have these settings."""
+    return (
+        is_plain(conv, kind.forward)
+        and type(conv)._conv_forward is kind._conv_forward
+        and settings
+        == (
+            conv.kernel_size,
+            conv.stride,
+            conv.padding,
+            conv.dilation,
+            conv.output_padding,
+            conv.groups,
+            conv.padding_mode,
+        )
+    )
+
+
+def is_plain_norm(norm: nn.Module) -> bool:
+    """`is_plain` for a batch norm, which may be synchronised or frozen."""
+    forward = type(norm).forward
+    known = forward is nn.BatchNorm2d.forward or forward.__qualname__ in _NORM_FORWARDS
+    return known and is_plain(norm, forward)
 
 
 def check_held(name: str, module: nn.Module | None, *forwards: object) -> None:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .steps import Composed, Conv, Step, resize
+from .steps import Composed, Conv, Step, are_biased_pointwise, is_pointwise, resize
 
 
 class Pointwise(Composed):
@@ -16,6 +16,12 @@ class Pointwise(Composed):
     def __init__(self, in_channels: int, out_channels: int, bias: bool = True) -> None:
         super().__init__()
         self.conv = nn.Conv2d(in_channels, out_channels, 1, bias=bias)
+
+    def literal(self, x: Tensor) -> Tensor:
+        return self.conv(x)
+
+    def is_composable(self) -> bool:
+        return is_pointwise(self.conv)
 
     def compose(self) -> list[Conv]:
         return [Conv.of(self.conv)]
@@ -30,33 +36,52 @@ class SeparableAttention(Composed):
 
     def __init__(self, width: int, patch: int) -> None:
         super().__init__()
-        self.width = width
+        self.patch = patch
+        self.sizes = [1, width, width]
         self.qkv = nn.Conv2d(width, 1 + 2 * width, 1)
         self.output = nn.Conv2d(width, width, 1)
         self.run = partial(_attend, patch)
 
+    def literal(self, x: Tensor, residual: Tensor) -> Tensor:
+        query, keys, values = self.qkv(x).split(self.sizes, 1)
+        context = _weighted_means(self.patch, query, keys)
+        return self.output(_times_context(self.patch, values.relu(), context)) + residual
+
+    def is_composable(self) -> bool:
+        return are_biased_pointwise([self.qkv]) and is_pointwise(self.output)
+
     def compose(self) -> list[Conv]:
         assert self.qkv.bias is not None
-        sizes = [1, self.width, self.width]
-        weights, biases = self.qkv.weight.flatten(2).split(sizes), self.qkv.bias.split(sizes)
+        weights = self.qkv.weight.flatten(2).split(self.sizes)
+        biases = self.qkv.bias.split(self.sizes)
         parts = [Conv([weights[i]], biases[i], relu=i == 2) for i in range(3)]
         return [*parts, Conv.of(self.output)]
 
 
 def _attend(patch: int, steps: Sequence[Step], x: Tensor, residual: Tensor) -> Tensor:
     query, keys, relu_values, output = steps
-    batch, width, rows, columns = x.shape
-    # One softmax for each place in a patch, over the pixels that have that place.
-    ys, xs, places = [torch.arange(n, device=x.device) for n in (rows, columns, patch * patch)]
-    place = ((ys % patch * patch)[:, None] + xs % patch).flatten()
-    shares = torch.where(place == places[:, None], query(x).flatten(2), -torch.inf).softmax(2)
     # The shares sum to one, so the keys' mean is the key of the mean: no pixel needs its own key.
+    context = keys(_weighted_means(patch, query(x), x))
+    return output(_times_context(patch, relu_values(x), context), residual=residual)
+
+
+def _weighted_means(patch: int, query: Tensor, x: Tensor) -> Tensor:
+    """(N, C, patch, patch): one softmax for each place in a patch, over the pixels that have it."""
+    ys = torch.arange(x.shape[2], device=x.device)
+    xs = torch.arange(x.shape[3], device=x.device)
+    places = torch.arange(patch * patch, device=x.device)
+    place = ((ys % patch * patch)[:, None] + xs % patch).flatten()
+    shares = torch.where(place == places[:, None], query.flatten(2), -torch.inf).softmax(2)
     means = shares @ x.permute(0, 2, 3, 1).flatten(1, 2)
-    context = keys(means.unflatten(1, (patch, patch)).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-    values = relu_values(x).permute(0, 2, 3, 1)
+    return means.unflatten(1, (patch, patch)).permute(0, 3, 1, 2)
+
+
+def _times_context(patch: int, values: Tensor, context: Tensor) -> Tensor:
+    batch, width, rows, columns = values.shape
+    values = values.permute(0, 2, 3, 1)
     values = values.reshape(batch, rows // patch, patch, columns // patch, patch, width)
-    mixed = (values * context[:, None, :, None]).reshape(batch, rows, columns, width)
-    return output(mixed.permute(0, 3, 1, 2), residual=residual)
+    mixed = values * context.permute(0, 2, 3, 1)[:, None, :, None]
+    return mixed.reshape(batch, rows, columns, width).permute(0, 3, 1, 2)
 
 
 class AttentionLayer(nn.Module):
@@ -77,14 +102,16 @@ class AttentionModule(nn.Module):
 
     def __init__(self, channels: int, patch: int) -> None:
         super().__init__()
-        width, self.patch = channels // 2, patch
+        width = channels // 2
+        self.patch = patch
         self.narrow = Pointwise(channels, width, bias=False)
         self.layers = nn.Sequential(AttentionLayer(width, patch), AttentionLayer(width, patch))
         self.norm = nn.GroupNorm(1, width)
         self.widen = Pointwise(width, channels, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        x, patch = self.narrow(x), self.patch
+        x = self.narrow(x)
+        patch = self.patch
         # An exported graph serves every size, and resizing to the same size changes nothing.
         if patch > 1 and (
             torch.compiler.is_exporting() or x.shape[2] % patch or x.shape[3] % patch

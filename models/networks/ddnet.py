@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pdconv import ModulatedDeformConv2d
+from pdconv.held import is_plain_conv
 
 from .imagenet import DenseNet
 from .network import Network, check_choice
@@ -27,8 +28,23 @@ class UpsamplingHead(Composed):
         self.second = _smooth_upsampler(64, 128)
         self.third = _smooth_upsampler(128, 1, FIRST_LOGIT)
 
+    def literal(self, x: Tensor, size: Sequence[int]) -> Tensor:
+        x = resize(self.second(self.first(x)), [length // 2 for length in size], align_corners=True)
+        return resize(self.third(x), size, align_corners=True)
+
+    def is_composable(self) -> bool:
+        for layer in (self.first, self.second, self.third):
+            if (
+                not is_plain_conv(layer, Upsample.settings, nn.ConvTranspose2d)
+                or layer.bias is None
+            ):
+                return False
+        return self.third.out_channels == 1
+
     def compose(self) -> list[Step]:
-        first, second, third = self.first, self.second, self.third
+        first = self.first
+        second = self.second
+        third = self.third
         assert first.bias is not None and second.bias is not None and third.bias is not None
         taps = third.weight.flatten(1)
         merged = torch.einsum("icyx,ck->ikyx", second.weight, taps)

@@ -6,7 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .steps import SQUARE, Composed, Conv, Shift, Step, Taps, resize
+from pdconv.held import is_plain_conv, is_plain_norm
+
+from .steps import (
+    SQUARE,
+    Composed,
+    Conv,
+    Shift,
+    Step,
+    Taps,
+    are_biased_pointwise,
+    is_pointwise,
+    resize,
+)
 
 
 class CDCM(Composed):
@@ -30,6 +42,21 @@ class CDCM(Composed):
         self.norm = nn.BatchNorm2d(width) if norm else None
         self.has_identity = 1 in rates
         self.taps = Taps(*[rate for rate in rates if rate > 1])
+
+    def literal(self, x: Tensor) -> Tensor:
+        x = self.reduce(x.relu() if self.norm is None else x)
+        terms = [layer(x) for layer in self.dilated.values()] + [x] * self.has_identity
+        y = sum(terms[1:], terms[0])
+        return y if self.norm is None else self.norm(y).relu()
+
+    def is_composable(self) -> bool:
+        layers = self.dilated.values()
+        if len(layers) != len(self.taps.rates):
+            return False
+        for layer, settings in zip(layers, self.taps.settings, strict=True):
+            if not is_plain_conv(layer, settings) or layer.bias is not None:
+                return False
+        return is_pointwise(self.reduce) and (self.norm is None or is_plain_norm(self.norm))
 
     def compose(self) -> list[Conv]:
         kernels = [layer.weight.flatten(2) for layer in self.dilated.values()]
@@ -56,6 +83,12 @@ class CSAM(Composed):
         super().__init__()
         self.reduce = nn.Conv2d(channels, 4, 1)
         self.score = nn.Conv2d(4, 1, 3, padding=1, bias=False)
+
+    def literal(self, x: Tensor) -> Tensor:
+        return self.score(self.reduce(x.relu())).sigmoid()
+
+    def is_composable(self) -> bool:
+        return is_pointwise(self.reduce) and is_plain_conv(self.score, SQUARE.settings[0])
 
     def compose(self) -> list[Conv]:
         return [Conv.of(self.reduce, relu_input=True), Conv.of(self.score, taps=SQUARE)]
@@ -94,9 +127,20 @@ class TopDownHead(Composed):
         others = [nn.Conv2d(2 * width, width, 1) for _ in range(stages - 2)]
         self.merges: Any = nn.ModuleList([last, *others])
 
+    def literal(self, features: list[Tensor], gates: list[Tensor], size: Sequence[int]) -> Tensor:
+        *finer, total = [x * gate for x, gate in zip(features, gates, strict=True)]
+        for stage, x in reversed(list(enumerate(finer))):
+            total = self.merges[stage](torch.cat([x, resize(total, x.shape[2:])], 1))
+        return resize(total if finer else self.merges[0](total), size)
+
+    def is_composable(self) -> bool:
+        merges = list(self.merges)
+        return are_biased_pointwise(merges) and merges[0].out_channels == 1
+
     def compose(self) -> list[Step]:
         last, *others = self.merges
-        row, bias = last.weight.flatten(), last.bias
+        row = last.weight.flatten()
+        bias = last.bias
         rows = []
         for merge in others:
             own, coarser = row.split(self.width)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .backbone import Backbone
 from .decoder import Refiners
 from .network import Network
-from .steps import Composed, Conv, Shift, Step, resize
+from .steps import Composed, Conv, Shift, Step, are_biased_pointwise, resize
 
 RATES = ((5, 7, 9, 11),) * 4
 
@@ -24,6 +24,16 @@ class SideHead(Composed):
         assert self.mix.bias is not None
         nn.init.constant_(self.mix.weight, 1 / len(channels))
         nn.init.zeros_(self.mix.bias)
+
+    def literal(self, features: list[Tensor], gates: list[Tensor]) -> Tensor:
+        if gates:
+            features = [x * gate for x, gate in zip(features, gates, strict=True)]
+        first, *others = [side(x) for side, x in zip(self.sides, features, strict=True)]
+        return self.mix(torch.cat([first, *[resize(side, first.shape[2:]) for side in others]], 1))
+
+    def is_composable(self) -> bool:
+        layers = [*self.sides, self.mix]
+        return are_biased_pointwise(layers) and {layer.out_channels for layer in layers} == {1}
 
     def compose(self) -> list[Step]:
         assert self.mix.bias is not None

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from pdconv import Fused, STDC3d
+from pdconv.held import is_plain_norm
 
 from .attention import TemporalAttention
 from .backbone import Backbone
 from .decoder import CDCM, CSAM, TopDownHead
 from .imagenet import EfficientNet
 from .network import Network, check_choice
-from .steps import Composed, Conv, Step, resize
+from .steps import Composed, Conv, Step, is_pointwise, resize
 
 WIDTH = 24
 BRANCHES = ("conv", "central", "angular")
@@ -30,12 +31,21 @@ class Projection(Composed):
         super().__init__()
         self.conv = nn.Conv2d(inputs, outputs, 1, bias=False)
         self.norm = nn.BatchNorm2d(outputs)
-        self.relu, self.parts, self.repeated = relu, parts, repeated
+        self.relu = relu
+        self.parts = parts
+        self.repeated = repeated
+
+    def literal(self, *inputs: Tensor) -> Tensor:
+        y = self.norm(self.conv(torch.cat(inputs * self.parts if self.repeated else inputs, 1)))
+        return y.relu() if self.relu else y
+
+    def is_composable(self) -> bool:
+        return is_pointwise(self.conv) and is_plain_norm(self.norm)
 
     def compose(self) -> list[Conv]:
         weights = self.conv.weight.flatten(2).unflatten(1, (self.parts, -1))
         parts = [weights.sum(1)] if self.repeated else weights.unbind(1)
-        return [Conv(parts, relu=self.relu, norm=self.norm)]
+        return [Conv(parts, self.conv.bias, relu=self.relu, norm=self.norm)]
 
     @staticmethod
     def run(steps: Sequence[Step], *inputs: Tensor) -> Tensor:

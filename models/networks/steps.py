@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from pdconv.folding import norm_affine
 from pdconv.functional import batch_norm, dense_stencil, make_stencil
+from pdconv.held import conv_settings, is_plain_conv
 
 
 class Step(Protocol):
@@ -21,17 +22,27 @@ class Step(Protocol):
 
 
 class Composed(nn.Module):
-    """A subclass derives its steps in `compose` and applies them in `run`."""
+    """`literal` is the module as its paper has it, with a call of each submodule.
 
+    While `is_composable` finds the submodules as they were made, a quicker equal runs in its place:
+    `compose` derives steps from their parameters, and `run` applies those.
+    """
+
+    literal: Callable[..., Tensor]
     run: Callable[..., Tensor]
+
+    def is_composable(self) -> bool:
+        raise NotImplementedError
 
     def compose(self) -> Sequence[Step]:
         raise NotImplementedError
 
     def forward(self, *inputs: Any) -> Tensor:
-        return self.run(self.compose(), *inputs)
+        return self.run(self.compose(), *inputs) if self.is_composable() else self.literal(*inputs)
 
     def folded(self, fused: bool) -> nn.Module:
+        if not self.is_composable():
+            return self
         with torch.no_grad():
             return Frozen(self.run, [step.frozen(fused) for step in self.compose()])
 
@@ -51,12 +62,21 @@ class Taps:
 
     def __init__(self, *rates: int) -> None:
         self.rates = rates
+        self.settings = [conv_settings(3, 1, rate, rate) for rate in rates] or [conv_settings()]
         offsets = [(dy * r, dx * r) for r in rates for dy in (-1, 0, 1) for dx in (-1, 0, 1)]
         self.stencil = make_stencil(offsets or [(0, 0)])
 
 
 POINT = Taps()
 SQUARE = Taps(1)
+
+
+def is_pointwise(layer: nn.Module) -> bool:
+    return is_plain_conv(layer, POINT.settings[0])
+
+
+def are_biased_pointwise(layers: Sequence[nn.Module]) -> bool:
+    return False not in [is_pointwise(layer) and layer.bias is not None for layer in layers]
 
 
 class Conv:
@@ -74,15 +94,19 @@ class Conv:
         relu: bool = False,
         norm: nn.BatchNorm2d | None = None,
     ) -> None:
-        self.weights, self.bias, self.taps = weights, bias, POINT if taps is None else taps
-        self.relu_input, self.relu, self.norm = relu_input, relu, norm
+        self.weights = weights
+        self.bias = bias
+        self.taps = POINT if taps is None else taps
+        self.relu_input = relu_input
+        self.relu = relu
+        self.norm = norm
 
     @staticmethod
     def of(layer: nn.Conv2d, **options: Any) -> "Conv":
         return Conv([layer.weight.flatten(2)], layer.bias, **options)
 
     def __call__(self, *inputs: Tensor, residual: Tensor | None = None) -> Tensor:
-        if self.norm is not None and not self.norm.training:
+        if self.norm is not None and not self.norm.training and self.norm.running_mean is not None:
             return self.merged()(*inputs, residual=residual)
         if self.norm is None and not (self.relu and len(inputs) > 1):
             return self._sum(inputs, self.relu, residual)
@@ -165,8 +189,11 @@ class StockConv(nn.Module):
 class Upsample:
     """A transposed 3x3 convolution with stride 2 and padding 1."""
 
+    settings = conv_settings(3, 2, 1)
+
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
-        self.weight, self.bias = weight, bias
+        self.weight = weight
+        self.bias = bias
 
     @staticmethod
     def layer(in_channels: int, out_channels: int, device: str | None = None) -> nn.ConvTranspose2d:

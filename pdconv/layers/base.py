@@ -1,13 +1,15 @@
 """What every difference convolution layer shares."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from ..dcr import Branches, convolve
-from ..held import refresh_weights
+from ..dcr import Branches, convolve, ranked_like
+from ..held import is_plain_norm, refresh_weights
+from ..patterns import Branch
 from ..plan import Plan
 from .folded import FoldedConv
 from .leaf import as_leaf
@@ -25,11 +27,12 @@ class DifferenceConv(nn.Module):
     _single = False
 
     plan: Plan
+    branches: tuple[Branch, ...]
     weight: Tensor
     bias: Tensor | None
     logits: Tensor | None
 
-    def _make_plan(self) -> Plan:
+    def _make_plan(self, branches: Sequence[Branch]) -> Plan:
         raise NotImplementedError
 
     def _build(
@@ -49,8 +52,10 @@ class DifferenceConv(nn.Module):
                 raise ValueError(f"{name} must be a positive multiple of groups, not {count!r}")
         if mix not in MIXES:
             raise ValueError(f"mix must be one of {MIXES}, not {mix!r}")
-        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
-        self.plan = self._make_plan()
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.groups = groups
+        self.plan = self._make_plan(self.branches)
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, **factory))
@@ -75,7 +80,7 @@ class DifferenceConv(nn.Module):
         previous = self.__dict__[name]
         self.__dict__[name] = value
         try:
-            plan = self._make_plan()
+            plan = self._make_plan(self.branches)
             if plan.shapes != self.plan.shapes:
                 raise ValueError(f"{name}={value!r} does not fit this layer's weights")
         except (TypeError, ValueError):
@@ -107,13 +112,43 @@ class DifferenceConv(nn.Module):
             weights = [getattr(holder, key) for key in self.plan.keys]
         return Branches(self.plan, weights, self.logits, self.bias, self.groups, list(self.norms))
 
+    def plain_tensors(self) -> Branches | None:
+        """`tensors`, unless a norm must really be called."""
+        tensors = self.tensors()
+        for norm in tensors.norms:
+            if not is_plain_norm(norm):
+                return None
+        return tensors
+
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, fx.Proxy):
             return as_leaf(self, input)
-        return convolve(input, self.tensors())
+        tensors = self.plain_tensors()
+        return self._literal(input) if tensors is None else convolve(input, tensors)
+
+    def _literal(self, input: Tensor) -> Tensor:
+        """Each branch as a convolution of its own, and then a call of its norm."""
+        plan, weights, logits, bias, groups, norms = self.tensors()
+        x = input.unsqueeze(0) if input.dim() == plan.rank - 1 else input
+        outputs = [
+            norm(convolve(x, Branches(self._make_plan((branch,)), (weight,), groups=groups)))
+            for branch, weight, norm in zip(self.branches, weights, norms, strict=True)
+        ]
+        if logits is not None:
+            outputs = [share * z for share, z in zip(logits.softmax(0), outputs, strict=True)]
+        y = sum(outputs[1:], outputs[0])
+        if bias is not None:
+            y = y + bias.to(y.dtype).view(-1, *[1] * (plan.rank - 2))
+        return ranked_like(y, input)
 
     def folded(self, fused: bool) -> nn.Module:
         tensors = self.tensors()
+        for b, norm in enumerate(tensors.norms):
+            if not is_plain_norm(norm):
+                raise TypeError(
+                    f"norms[{b}] of a {type(self).__name__} cannot be folded: it must be a batch "
+                    f"norm with no hooks and no forward of its own, and is a {type(norm).__name__}"
+                )
         weight, bias = tensors.folded()
         if fused:
             return FoldedConv(self.plan, weight, bias, self.in_channels, self.groups)

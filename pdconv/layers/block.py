@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from ..dcr import Branches, block_products, convolve, residual_block
-from ..held import check_held, refresh_weights
+from ..dcr import Branches, block_products, convolve, ranked_like, residual_block
+from ..held import conv_settings, is_plain, is_plain_conv, is_plain_norm
 from ..norms import norm_affine
 from ..ops.dense import Neighbours
 from ..patterns import DEFAULT_BRANCHES, Branch
@@ -17,12 +18,14 @@ from .image import DiffConv2d
 from .leaf import as_leaf
 from .stock import stock_epilogue
 
+_POINT = conv_settings()
 
-def _tensors_of(name: str, layer: DifferenceConv) -> Branches:
-    """Those of a layer that is held but not called."""
-    check_held(name, layer, DifferenceConv.forward)
-    refresh_weights(layer)
-    return layer.tensors()
+_Products = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+
+
+def _plain_tensors(layer: DifferenceConv) -> Branches | None:
+    """Those of a held layer, unless it must really be called."""
+    return layer.plain_tensors() if is_plain(layer, DifferenceConv.forward) else None
 
 
 class DiffBlock2d(nn.Module):
@@ -32,8 +35,8 @@ class DiffBlock2d(nn.Module):
     the width or has `shortcut=True`, and x itself otherwise. `norm` adds a batch norm before the
     depthwise layer and one to each of its branches. `bias` is the pointwise layer's.
 
-    The submodules only hold the parameters: they are not called, so their hooks do not fire,
-    except those that prune or normalise a weight.
+    It runs as one operator. Once a submodule has hooks, other settings or another class, the block
+    calls its submodules one by one.
     """
 
     def __init__(
@@ -60,7 +63,9 @@ class DiffBlock2d(nn.Module):
         if not shortcut and in_channels != out_channels:
             raise ValueError("shortcut=False needs in_channels to equal out_channels")
         factory = {"device": device, "dtype": dtype}
-        self.in_channels, self.out_channels, self.downsample = in_channels, out_channels, downsample
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.downsample = downsample
         self.input_norm = nn.BatchNorm2d(in_channels, **factory) if norm else None
         options = {"branches": branches, "mix": mix, "theta": theta, "norm": norm, **factory}
         self.depthwise = DiffConv2d(
@@ -69,30 +74,50 @@ class DiffBlock2d(nn.Module):
         self.pointwise = nn.Conv2d(in_channels, out_channels, 1, bias=bias, **factory)
         self.shortcut = nn.Conv2d(in_channels, out_channels, 1, **factory) if shortcut else None
 
-    def _products(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-        pointwise, shortcut = self.pointwise, self.shortcut
-        check_held("pointwise", pointwise, nn.Conv2d.forward)
-        check_held("shortcut", shortcut, nn.Conv2d.forward)
-        refresh_weights(pointwise, shortcut)
-        if shortcut is None:
-            return pointwise.weight, pointwise.bias, None, None
-        return pointwise.weight, pointwise.bias, shortcut.weight, shortcut.bias
+    def _plain_parts(self) -> tuple[Branches, _Products, nn.Module | None] | None:
+        """What the one operator takes, unless a submodule must really be called."""
+        depthwise = self.depthwise
+        pointwise = self.pointwise
+        shortcut = self.shortcut
+        norm = self.input_norm
+        branches = _plain_tensors(depthwise)
+        if (
+            branches is None
+            or not branches.plan.stencil.keeps_size
+            or not depthwise.in_channels == depthwise.out_channels == branches.groups
+            or not is_plain_conv(pointwise, _POINT)
+            or not (shortcut is None or is_plain_conv(shortcut, _POINT))
+            or not (norm is None or is_plain_norm(norm))
+        ):
+            return None
+        skip = (None, None) if shortcut is None else (shortcut.weight, shortcut.bias)
+        return branches, (pointwise.weight, pointwise.bias, *skip), norm
 
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, fx.Proxy):
             return as_leaf(self, input)
-        branches = _tensors_of("depthwise", self.depthwise)
-        return residual_block(input, branches, *self._products(), self.downsample, self.input_norm)
+        parts = self._plain_parts()
+        if parts is None:
+            return self._literal(input)
+        branches, products, norm = parts
+        return residual_block(input, branches, *products, self.downsample, norm)
+
+    def _literal(self, input: Tensor) -> Tensor:
+        x = input.unsqueeze(0) if input.dim() == 3 else input
+        x = F.max_pool2d(x, 2) if self.downsample else x
+        hidden = self.depthwise(x if self.input_norm is None else self.input_norm(x)).relu()
+        y = self.pointwise(hidden) + (x if self.shortcut is None else self.shortcut(x))
+        return ranked_like(y, input)
 
     def folded(self, fused: bool) -> nn.Module:
-        affine = None if self.input_norm is None else torch.stack(norm_affine(self.input_norm))
-        tensors = (
-            *_tensors_of("depthwise", self.depthwise).folded(),
-            affine,
-            *block_products(*self._products()),
-        )
-        block = FoldedBlock(self.depthwise.plan, self.downsample, *tensors)
-        return block if fused else block.stock(self.pointwise.weight.dtype)
+        parts = self._plain_parts()
+        if parts is None:
+            return self
+        branches, products, norm = parts
+        affine = None if norm is None else torch.stack(norm_affine(norm))
+        tensors = (*branches.folded(), affine, *block_products(*products))
+        block = FoldedBlock(branches.plan, self.downsample, *tensors)
+        return block if fused else block.stock(products[0].dtype)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, downsample={self.downsample}"
@@ -102,7 +127,7 @@ class Fused(nn.Module):
     """pool?(relu?(layer(x)) + x?) for one of our convolutions, in one kernel where possible.
 
     The pool is a 2x2 max-pool, for images. With `channels_last`, the output has that layout
-    whatever the input's. `layer` is not called, so its hooks do not fire.
+    whatever the input's. Once `layer` has hooks or another class, the steps run one by one.
     """
 
     def __init__(
@@ -117,7 +142,10 @@ class Fused(nn.Module):
         super().__init__()
         if type(layer).forward is not DifferenceConv.forward:
             raise TypeError(f"layer must be a difference convolution, not {type(layer).__name__}")
-        self.layer, self.relu, self.residual, self.pool = layer, relu, residual, pool
+        self.layer = layer
+        self.relu = relu
+        self.residual = residual
+        self.pool = pool
         self.channels_last = channels_last
 
     def _neighbours(self) -> Neighbours:
@@ -126,15 +154,26 @@ class Fused(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, fx.Proxy):
             return as_leaf(self, input)
-        return convolve(input, _tensors_of("layer", self.layer), self.residual, self._neighbours())
+        branches = _plain_tensors(self.layer)
+        if branches is None:
+            return self._literal(input)
+        return convolve(input, branches, self.residual, self._neighbours())
+
+    def _literal(self, input: Tensor) -> Tensor:
+        y = self.layer(input)
+        y = y.relu() if self.relu else y
+        y = y + input if self.residual else y
+        y = F.max_pool2d(y, 2) if self.pool else y
+        return y.movedim(1, -1).contiguous().movedim(-1, 1) if self.channels_last else y
 
     def folded(self, fused: bool) -> nn.Module:
-        check_held("layer", self.layer, DifferenceConv.forward)
-        refresh_weights(self.layer)
+        if _plain_tensors(self.layer) is None:
+            return self
         conv = self.layer.folded(fused)
         if not isinstance(conv, FoldedConv):
             return stock_epilogue(conv, self.residual, self._neighbours())
-        conv.residual, conv.neighbours = self.residual, self._neighbours()
+        conv.residual = self.residual
+        conv.neighbours = self._neighbours()
         return conv
 
     def extra_repr(self) -> str:

@@ -132,13 +132,16 @@ class ModulatedDeformConv2d(_Deformable):
 
     def forward(self, input: Tensor) -> Tensor:
         check_activation("input", input, (3, 4))
+        padding = self.padding
         if self.padding_mode != "zeros":
             *_, top, left, bottom, right = make_geometry(
                 self.kernel_size, self.stride, self.padding, self.dilation
             )
             input = F.pad(input, (left, right, top, bottom), self.padding_mode)
-        offset, logits = self.predictor(input).split(2 * self.predictor.out_channels // 3, -3)
-        window = (self.stride, self.predictor.padding, self.dilation)
+            padding = (0, 0)
+        offsets = 2 * self.offset_groups * math.prod(self.kernel_size)
+        offset, logits = self.predictor(input).split([offsets, offsets // 2], -3)
+        window = (self.stride, padding, self.dilation)
         return deform_conv2d(input, offset, self.weight, self.bias, *window, logits.sigmoid())
 
     def extra_repr(self) -> str:

@@ -50,12 +50,15 @@ class DiffConv2d(DifferenceConv):
         self.stride = as_pair("stride", stride, 1)
         self.padding = padding if isinstance(padding, str) else as_pair("padding", padding, 0)
         self.dilation = as_pair("dilation", dilation, 1)
-        self.padding_mode, self.branches, self.theta = padding_mode, as_branches(branches), theta
+        self.padding_mode = padding_mode
+        self.branches = as_branches(branches)
+        self.theta = theta
         factory = {"device": device, "dtype": dtype}
         self._build(in_channels, out_channels, groups, bias, mix, norm, factory)
 
-    def _make_plan(self) -> Plan:
-        return image_plan(**{name: getattr(self, name) for name in self._settings})
+    def _make_plan(self, branches: Sequence[Branch]) -> Plan:
+        window = (self.kernel_size, self.stride, self.padding, self.dilation, self.padding_mode)
+        return image_plan(branches, self.theta, *window)
 
 
 class _PixelDifference2d(DiffConv2d):

@@ -154,24 +154,6 @@ def test_every_parameter_may_be_computed_from_others(case, tool):
     assert_close(y, plain(x))
 
 
-def with_own_forward(module):
-    """As an adapter, a quantiser or a norm with an activation inside has."""
-    kind = type(module)
-    module.__class__ = type("StandIn", (kind,), {"forward": lambda s, x: -kind.forward(s, x)})
-
-
-@pytest.mark.parametrize(
-    "path",
-    ["0.input_norm", "0.depthwise", "0.depthwise.norms.1", "0.pointwise", "0.shortcut", "1.layer"],
-)
-def test_a_submodule_whose_forward_would_be_skipped_is_refused(path):
-    model = nn.Sequential(pdconv.DiffBlock2d(2, 3, norm=True), pdconv.Fused(pdconv.CPDC2d(3, 3)))
-    with_own_forward(model.get_submodule(path))
-    for use in (lambda: model(torch.randn(2, 2, 5, 5)), lambda: pdconv.fold(model.eval())):
-        with pytest.raises(TypeError, match="cannot be a StandIn"):
-            use()
-
-
 def test_an_instance_norm_is_not_taken_for_a_frozen_batch_norm():
     with pytest.raises(TypeError, match="InstanceNorm2d"):
         functional.batch_norm(
