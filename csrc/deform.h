@@ -10,7 +10,12 @@ namespace pdconv {
 
 // Python keeps these and the padded image's sides within 2^29.
 struct Geometry {
-  int stride_y = 1, stride_x = 1, dilation_y = 1, dilation_x = 1, top = 0, left = 0;
+  int stride_y = 1;
+  int stride_x = 1;
+  int dilation_y = 1;
+  int dilation_x = 1;
+  int top = 0;
+  int left = 0;
 };
 
 // A point between the pixels (y, x) and (y + 1, x + 1). Its corners are numbered 2 * row + column,
@@ -51,8 +56,10 @@ template <class R>
 PDCONV_HOST_DEVICE int take_whole(R& offset) {
   // The clamp works on the bits, as GCC vectorises no loop that chooses between floats this way.
   using Bits = std::conditional_t<sizeof(R) == 4, int32_t, int64_t>;
-  const Bits bits = with_bits_of<Bits>(offset), sign = with_bits_of<Bits>(-R{0});
-  const Bits magnitude = bits & ~sign, far = with_bits_of<Bits>(R{1 << 30});
+  const Bits bits = with_bits_of<Bits>(offset);
+  const Bits sign = with_bits_of<Bits>(-R{0});
+  const Bits magnitude = bits & ~sign;
+  const Bits far = with_bits_of<Bits>(R{1 << 30});
   const R bounded = with_bits_of<R>((bits & sign) | (magnitude < far ? magnitude : far));
   const int truncated = static_cast<int>(bounded);
   const int whole = truncated - (bounded < static_cast<R>(truncated));

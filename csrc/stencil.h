@@ -16,7 +16,8 @@ struct Tap {
 // Outside the input lie zeros or, along time with `replicate_time`, the nearest frame.
 struct Stencil {
   int count = 0;
-  int stride_y = 1, stride_x = 1;
+  int stride_y = 1;
+  int stride_x = 1;
   bool replicate_time = false;
   Tap shrink = {};
   Tap taps[kMaxTaps] = {};

@@ -17,11 +17,14 @@ struct type_caster<pdconv::View> {
 
   bool load(handle tensor, bool) {
     if (tensor.is_none()) return true;
-    static const handle data_ptr = name_of("data_ptr"), dtype = name_of("dtype"),
-                        shape = name_of("shape"), stride = name_of("stride");
+    static const handle data_ptr = name_of("data_ptr");
+    static const handle dtype = name_of("dtype");
+    static const handle shape = name_of("shape");
+    static const handle stride = name_of("stride");
     value.data = PyLong_AsVoidPtr(tensor.attr(data_ptr)().ptr());
     value.dtype = dtype_of(tensor.attr(dtype));
-    const tuple sizes = tensor.attr(shape), strides = tensor.attr(stride)();
+    const tuple sizes = tensor.attr(shape);
+    const tuple strides = tensor.attr(stride)();
     const int rank = static_cast<int>(sizes.size());
     if (rank > pdconv::kAxes) return false;
     for (int i = 0; i < rank; ++i) {

@@ -9,7 +9,9 @@ namespace pdconv::cpu {
 
 // Every `nth` vector of a run from `first` on or, `downward`, that vector of every `nth` run.
 struct Place {
-  Index line, first = 0, nth = 1;
+  Index line;
+  Index first = 0;
+  Index nth = 1;
   bool downward = false;
 };
 
@@ -17,10 +19,12 @@ struct Place {
 template <class T>
 struct Cursor {
   T* data = nullptr;
-  Index step = 0, row = 0;
+  Index step = 0;
+  Index row = 0;
 
   Cursor at(const Place& place) const {
-    const Index along = place.downward ? row : step, across = place.downward ? step : row;
+    const Index along = place.downward ? row : step;
+    const Index across = place.downward ? step : row;
     return {data + place.line * across + place.first * along, along * place.nth, across};
   }
 };
@@ -65,7 +69,10 @@ struct InputCursors {
 template <class R>
 struct AffineSums {
   bool present = false;
-  Vec<R> scale = {}, shift = {}, scale_sum = {}, shift_sum = {};
+  Vec<R> scale = {};
+  Vec<R> shift = {};
+  Vec<R> scale_sum = {};
+  Vec<R> shift_sum = {};
 };
 
 // Each input, for the weights' gradient, and what becomes of the total of the gradients around it.
@@ -90,12 +97,15 @@ struct Backpropagating {
   PDCONV_INLINE void finish(Vec<R> total, const Lanes& lanes) {
     if constexpr (Affine) {
       total = lanes.keep(total);
-      affine.scale_sum += total * load(at.x.data, lanes), affine.shift_sum += total;
+      affine.scale_sum += total * load(at.x.data, lanes);
+      affine.shift_sum += total;
       total *= affine.scale;
     }
     if (at.addend.data) total += load(at.addend.data, lanes);
     if (at.grad_x.data) store(at.grad_x.data, total, lanes);
-    at.x.data += at.x.step, at.addend.data += at.addend.step, at.grad_x.data += at.grad_x.step;
+    at.x.data += at.x.step;
+    at.addend.data += at.addend.step;
+    at.grad_x.data += at.grad_x.step;
   }
 
   PDCONV_INLINE void prefetch_ahead(Index ahead) const {
@@ -105,7 +115,10 @@ struct Backpropagating {
   }
 
   PDCONV_INLINE void hand_back(AffineSums<R>& sums) const {
-    if constexpr (Affine) sums.scale_sum = affine.scale_sum, sums.shift_sum = affine.shift_sum;
+    if constexpr (Affine) {
+      sums.scale_sum = affine.scale_sum;
+      sums.shift_sum = affine.shift_sum;
+    }
   }
 };
 

@@ -41,7 +41,8 @@ class Backward {
   template <class Source, class... Arguments>
   void run(const Arguments&... arguments) {
     const View carried = tensors_.grad_x ? tensors_.carry : View{};
-    const Index sy = stencil_.stride_y, sx = stencil_.stride_x;
+    const Index sy = stencil_.stride_y;
+    const Index sx = stencil_.stride_x;
     const auto gathered = [&](const Box& box) {
       return divided(reach_.reversed().around(box), sy, sx);
     };
@@ -51,10 +52,14 @@ class Backward {
     parallel_parts(tiling_.parts(), tiling_.size(), [&](int part, Index begin, Index end) {
       Source source(arguments...);
       Scratch spread;
-      Window<R> x(tensors_.x, lanes), carry(carried, lanes), grad_x(tensors_.grad_x, lanes);
+      Window<R> x(tensors_.x, lanes);
+      Window<R> carry(carried, lanes);
+      Window<R> grad_x(tensors_.grad_x, lanes);
       Prefetcher prefetcher(tensors_.x);
       for (Index item = begin; item < end; ++item) {
-        const Box box = tiling_[item], next = tiling_[item + 1], own = divided(box, sy, sx);
+        const Box box = tiling_[item];
+        const Box next = tiling_[item + 1];
+        const Box own = divided(box, sy, sx);
         prefetcher.plan({source.reads(gathered(next)),
                          {tensors_.x, next},
                          {carried, next},

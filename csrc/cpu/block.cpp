@@ -89,22 +89,26 @@ void block_forward(int threads, const Stencil& stencil, const View& x, const Vie
   with_real_type(x.dtype, [&](auto real) {
     using R = decltype(real);
     const DepthwiseParameters<R> parameters(weight, false, hidden_bias, affine);
-    const Matrices<R> mixer(pointwise, 1, 0, threads), bypass(shortcut, 1, 0, threads),
-        biases(bias, 1, 0);
-    const Index inputs = x.size[kChannel], outputs = out.size[kChannel];
+    const Matrices<R> mixer(pointwise, 1, 0, threads);
+    const Matrices<R> bypass(shortcut, 1, 0, threads);
+    const Matrices<R> biases(bias, 1, 0);
+    const Index inputs = x.size[kChannel];
+    const Index outputs = out.size[kChannel];
     const Tiling tiling = block_tiling<R>(threads, stencil, x, outputs);
     parallel_claims(tiling.parts(), tiling.size(), [&](auto&& take) {
       Hidden<R> hidden(stencil, x, parameters);
-      Window<R> input(x), output(out);
+      Window<R> input(x);
+      Window<R> output(out);
       Prefetcher prefetcher(x);
       for (Index item; take(item);) {
-        const Box box = tiling[item], next = tiling[item + 1];
+        const Box box = tiling[item];
+        const Box next = tiling[item + 1];
         prefetcher.plan({hidden.reads(next), {out, next.with_channels(outputs)}});
         hidden.load(box);
         // A tensor that cannot be read in place has just been copied.
         const bool reuse = !input.direct() && !affine && hidden.holds_box();
-        const Tile<R> skip = reuse ? hidden.input() : input.read(box),
-                      result = output.open(box.with_channels(outputs));
+        const Tile<R> skip = reuse ? hidden.input() : input.read(box);
+        const Tile<R> result = output.open(box.with_channels(outputs));
         for_each_band(box, band_pixels<R>(inputs), [&](const Box& band) {
           if (shortcut) project(skip, bypass, {result}, band);
           project(hidden.compute(band), mixer,
@@ -124,21 +128,25 @@ void block_backward(int threads, const Stencil& stencil, const View& grad, const
     using R = decltype(real);
     const DepthwiseParameters<R> parameters(weight, false, hidden_bias, affine);
     const Matrices<R> mixer(pointwise, 0, 1, threads);
-    const Index inputs = x.size[kChannel], outputs = grad.size[kChannel];
+    const Index inputs = x.size[kChannel];
+    const Index outputs = grad.size[kChannel];
     const Tiling tiling = block_tiling<R>(threads, stencil, x, 2 * outputs);
     const PartialMatrices<R> partials(grad_pointwise ? tiling.parts() : 0, 1, outputs, inputs);
     Totals totals(tiling.parts(), 1, outputs);
     parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
       Hidden<R> hidden(stencil, x, parameters);
-      Window<R> gradient(grad), output(grad_hidden);
+      Window<R> gradient(grad);
+      Window<R> output(grad_hidden);
       const Matrices<R>* sums = grad_pointwise ? &partials.start(part) : nullptr;
       Prefetcher prefetcher(x);
       for (Index item = begin; item < end; ++item) {
-        const Box box = tiling[item], next = tiling[item + 1];
+        const Box box = tiling[item];
+        const Box next = tiling[item + 1];
         prefetcher.plan(
             {hidden.reads(next), {grad, next.with_channels(outputs)}, {grad_hidden, next}});
         hidden.load(box);
-        const Tile<R> g = gradient.read(box.with_channels(outputs)), result = output.open(box);
+        const Tile<R> g = gradient.read(box.with_channels(outputs));
+        const Tile<R> result = output.open(box);
         for_each_band(box, band_pixels<R>(inputs), [&](const Box& band) {
           const Tile<R> h = hidden.compute(band);
           project(g, mixer, {result, nullptr, false, {}, h}, band);

@@ -13,7 +13,9 @@ template <class R>
 Tiling dense_tiling(int threads, const Stencil& stencil, const View& domain, const View& x,
                     const View& weight, std::pair<double, double> pixels,
                     const std::optional<Square>& square) {
-  const Index outputs = weight.size[0], inputs = x.size[kChannel], channels = domain.size[kChannel];
+  const Index outputs = weight.size[0];
+  const Index inputs = x.size[kChannel];
+  const Index channels = domain.size[kChannel];
   const Index groups = inputs / weight.size[1];
   const double values = pixels.first * pitch_for<R>(inputs) + pixels.second * pitch_for<R>(outputs);
   const double products = inputs * stencil.count * ceil_div(outputs / groups, kLanes<R>);
@@ -27,7 +29,8 @@ Tiling dense_tiling(int threads, const Stencil& stencil, const View& domain, con
 // How many taps at a time lie side by side, so that a tile with no gaps makes them one term.
 inline int adjacent_taps(const Stencil& stencil) {
   const auto follows = [&](int k) {
-    const Tap a = stencil.taps[k - 1], b = stencil.taps[k];
+    const Tap a = stencil.taps[k - 1];
+    const Tap b = stencil.taps[k];
     return a.t == b.t && a.y == b.y && a.x + 1 == b.x;
   };
   int run = 1;
@@ -54,7 +57,9 @@ class Convolver {
     if (is_point(stencil_)) return project(in, weights_, epilogue, box);
     // The adjoint of a stride reaches every so many columns with the same taps.
     const Index period = direction_ > 0 ? 1 : stencil_.stride_x;
-    const Index t = box.frames.begin, end = box.columns.end, channels = in.box.channels.size();
+    const Index t = box.frames.begin;
+    const Index end = box.columns.end;
+    const Index channels = in.box.channels.size();
     for (Index y = box.rows.begin; y < box.rows.end; ++y) {
       for (Index x = box.columns.begin; x < std::min(box.columns.begin + period, end); ++x) {
         Product<R> p = epilogue.product(t, y, x, ceil_div(end - x, period), period);
@@ -63,8 +68,10 @@ class Convolver {
         const int run = gapless ? adjacent_ : 1;
         find_terms(in, copies, y, x, run);
         p.depth *= run;
-        p.a = in.data, p.a_row = in.pixel * (direction_ > 0 ? stencil_.stride_x : 1);
-        p.terms = terms_.data(), p.term_count = static_cast<Index>(terms_.size());
+        p.a = in.data;
+        p.a_row = in.pixel * (direction_ > 0 ? stencil_.stride_x : 1);
+        p.terms = terms_.data();
+        p.term_count = static_cast<Index>(terms_.size());
         multiply(p);
       }
     }
@@ -73,19 +80,23 @@ class Convolver {
  private:
   // For each `run` of taps that brings the result at (y, x) anything.
   void find_terms(const Tile<R>& in, Range copies, Index y, Index x, int run) {
-    const Index sy = stencil_.stride_y, sx = stencil_.stride_x;
+    const Index sy = stencil_.stride_y;
+    const Index sx = stencil_.stride_x;
     const bool any_frame = stencil_.replicate_time && direction_ > 0;
     terms_.clear();
     for (Index copy = copies.begin; copy < copies.end; ++copy) {
       for (int k = 0; k < stencil_.count; k += run) {
         const Tap tap = stencil_.taps[k];
         const Index frame = copy + direction_ * tap.t;
-        Index row = y * sy + tap.y, column = x * sx + tap.x;
+        Index row = y * sy + tap.y;
+        Index column = x * sx + tap.x;
         if (direction_ < 0) {
-          row = y - tap.y, column = x - tap.x;
+          row = y - tap.y;
+          column = x - tap.x;
           if (is_strided(stencil_)) {
             if (row % sy || column % sx) continue;
-            row /= sy, column /= sx;
+            row /= sy;
+            column /= sx;
           }
         }
         if (!Range{0, source_.size[kRow]}.contains(row)) continue;

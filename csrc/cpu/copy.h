@@ -53,7 +53,8 @@ void transpose_runs(const From* from, Index from_step, To* to, Index to_step, In
           if (i < places) store(target + i * to_step, square[i], runs);
         }
       };
-      const int runs = std::min<Index>(L, count - run), places = std::min<Index>(L, length - place);
+      const int runs = std::min<Index>(L, count - run);
+      const int places = std::min<Index>(L, length - place);
       std::min(runs, places) == L ? turn(L, L) : turn(runs, places);
     }
   }

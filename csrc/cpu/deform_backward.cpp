@@ -15,7 +15,9 @@ constexpr Index kPixelsPerRound = 1024;
 // The threads as a grid: shares of the batch, shares of the offset groups, and splits of a group's
 // channels. Groups are split only if each has threads of its own.
 struct Grid {
-  int image_parts = 1, group_parts = 1, splits = 1;
+  int image_parts = 1;
+  int group_parts = 1;
+  int splits = 1;
 
   int size() const { return image_parts * group_parts * splits; }
 };
@@ -24,7 +26,8 @@ Grid choose_grid(int threads, const DeformShape& shape, int lanes) {
   const Index vectors = ceil_div(shape.offset_group_channels, lanes);
   const double sample_cycles = 10 + shape.group_out_channels;  // for one vector of channels
   const auto cycles = [&](const Grid& grid) {
-    constexpr double kLocating = 10, kPackingInPixels = 64;
+    constexpr double kLocating = 10;
+    constexpr double kPackingInPixels = 64;
     return (ceil_div(vectors, grid.splits) * sample_cycles + kLocating) *
            ceil_div(shape.offset_groups, grid.group_parts) * shape.taps *
            (ceil_div(shape.batch, grid.image_parts) * shape.pixels + kPackingInPixels);
@@ -69,7 +72,8 @@ class Worker {
     for (Index slab = slabs.begin; slab < slabs.end; ++slab) {
       slab_.begin_slab(slabs_.channels(group * slabs_.per_group + slab), tensors_.weight,
                        resume ? grad_weight : View{});
-      for (Index image = images.begin, item = 0; image < images.end; ++image) {
+      Index item = 0;
+      for (Index image = images.begin; image < images.end; ++image) {
         slab_.begin_image(tensors_.x, image);
         for (Index t = 0; t < tiles_; ++t, item += keeps_) {
           TapSamples<R>* samples = &samples_[item * shape_.taps];
@@ -136,7 +140,8 @@ void backward(int threads, const DeformShape& shape, const Tensors& tensors) {
   for (Index done = 0; done < most_images; done += round) {
     const auto work = [&](bool run, bool finish) {
       parallel_parts(grid.size(), grid.size(), [&](int part, Index, Index) {
-        const int split = part % grid.splits, team = part / grid.splits;
+        const int split = part % grid.splits;
+        const int team = part / grid.splits;
         const int image_part = team / grid.group_parts;
         const Range share = share_of(shape.batch, image_part, grid.image_parts);
         if (done >= share.size()) return;

@@ -8,12 +8,14 @@ namespace {
 // Calls `copy(in the tensor, in the block, pixels)` for each evenly spaced run of the patch.
 template <class R, class Copy>
 void for_each_run(const View& tensor, const Patch& patch, const Block<R>& block, Copy copy) {
-  const Index width = tensor.size[kColumn], step = tensor.stride[width == 1 ? kRow : kColumn];
+  const Index width = tensor.size[kColumn];
+  const Index step = tensor.stride[width == 1 ? kRow : kColumn];
   const bool rows_join = tensor.stride[kRow] == width * step;
   with_storage_type<R>(tensor.dtype, [&](auto element) {
     using T = decltype(element);
     for (Index done = 0; done < patch.pixels;) {
-      const Index y = (patch.first_pixel + done) / width, x = (patch.first_pixel + done) % width;
+      const Index y = (patch.first_pixel + done) / width;
+      const Index x = (patch.first_pixel + done) % width;
       const Index run = rows_join ? patch.pixels : std::min(patch.pixels - done, width - x);
       T* start = tensor.at<T>(patch.image, patch.first_channel, 0, y, x);
       copy(Block<T>{start, step, tensor.stride[kChannel]},

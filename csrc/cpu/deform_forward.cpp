@@ -30,10 +30,12 @@ class Cells {
 
   // The first call also writes the zeros, which stay.
   void fill(int threads, const View& x, const Range& images) const {
-    const Index rows = shape_.height + 3, row_length = shape_.cell_row() * pitch;
+    const Index rows = shape_.height + 3;
+    const Index row_length = shape_.cell_row() * pitch;
     parallel_parts(threads, images.size() * rows, [&](int, Index begin, Index end) {
       for (Index item = begin; item < end; ++item) {
-        const Index image = item / rows, y = item % rows - 1;
+        const Index image = item / rows;
+        const Index y = item % rows - 1;
         for (Index slab = 0; slab < slabs.count; ++slab) {
           R* row = of(image, slab) + (y + 1) * row_length;
           if (images.begin == 0) std::fill_n(row, row_length, R{});
@@ -79,15 +81,21 @@ class DenseTile {
     for_each_weight_group(shape_, slab, [&](const Range& channels, const Range& outputs) {
       const Index within = channels.begin % shape_.group_channels;
       Product<R> product;
-      product.rows = outputs.size(), product.columns = round_up(pixels, L);
-      product.a = weight_.at<R>(outputs.begin, within), product.a_row = weight_.stride[0];
+      product.rows = outputs.size();
+      product.columns = round_up(pixels, L);
+      product.a = weight_.at<R>(outputs.begin, within);
+      product.a_row = weight_.stride[0];
       product.b = &columns_[(channels.begin - slab.begin) * channel_step_];
-      product.b_depth = product.c_row = product.addend_row = kRowLength;
+      product.b_depth = kRowLength;
+      product.c_row = kRowLength;
       product.c = &sums_[outputs.begin * kRowLength];
       product.depth = channels.size() * (taps_inner_ ? shape_.taps : 1);
-      if (!taps_inner_) product.terms = terms_.data(), product.term_count = shape_.taps;
+      if (!taps_inner_) {
+        product.terms = terms_.data();
+        product.term_count = shape_.taps;
+      }
       if (within == 0 && bias_) start_from_bias(outputs, product.columns);
-      if (within > 0 || bias_) product.addend = product.c;
+      if (within > 0 || bias_) product.add_to_c();
       multiply(product);
     });
   }
@@ -105,7 +113,9 @@ class DenseTile {
   }
 
   void gather(const R* cells, Index channels, const TapSamples<R>& tap, Index pixels, R* columns) {
-    const Index right = cells_.pitch, down = right * shape_.cell_row(), step = channel_step_;
+    const Index right = cells_.pitch;
+    const Index down = right * shape_.cell_row();
+    const Index step = channel_step_;
     for (Index p = 0; p < pixels; p += L) {
       for (Index c = 0; c < channels; c += L) {
         Vec<R> square[L];
@@ -156,7 +166,8 @@ class DepthwiseTile {
   Block<R> result() const { return {sums_.data(), pitch_, 1}; }
 
  private:
-  static constexpr int L = kLanes<R>, kVectors = 4;
+  static constexpr int L = kLanes<R>;
+  static constexpr int kVectors = 4;
 
   template <int Vectors = kVectors>
   void filter(Index vectors, const R* cells, Index channel, const TapSamples<R>* samples,
@@ -164,7 +175,8 @@ class DepthwiseTile {
     if constexpr (Vectors > 1) {
       if (vectors < Vectors) return filter<Vectors - 1>(vectors, cells, channel, samples, pixels);
     }
-    const Index right = cells_.pitch, down = right * shape_.cell_row();
+    const Index right = cells_.pitch;
+    const Index down = right * shape_.cell_row();
     for (Index p = 0; p < pixels; ++p) {
       const R* weights = &weights_[channel];
       Vec<R> sum[Vectors];
@@ -209,7 +221,8 @@ void forward(int threads, const DeformShape& shape, const View& x, const View& o
       Buffer<TapSamples<R>> samples(shape.taps);
       Tile sums(shape, cells, weight, bias);
       while (item < end) {
-        const Index image = item / vectors, start = item % vectors * L;
+        const Index image = item / vectors;
+        const Index start = item % vectors * L;
         const Index left = std::min(end, (image + 1) * vectors) - item;
         const Index taken = ceil_div(left, ceil_div(left, kTilePixels / L));
         const Range tile{start, std::min(start + taken * L, shape.pixels)};

@@ -15,7 +15,8 @@ PDCONV_INLINE void add_lane_sums(Vec<R> (&v)[4], R* totals) {
     constexpr auto lanes = std::make_integer_sequence<int, kLanes<R>>{};
     detail::trade_blocks<R, 1>(v[0], v[1], lanes);
     detail::trade_blocks<R, 1>(v[2], v[3], lanes);
-    Vec<R> low = v[0] + v[1], high = v[2] + v[3];
+    Vec<R> low = v[0] + v[1];
+    Vec<R> high = v[2] + v[3];
     detail::trade_blocks<R, 2>(low, high, lanes);
     low += high;
     typename VectorOf<R, 4>::type quads[kLanes<R> / 4], sum;
@@ -130,14 +131,19 @@ class SlabBackward {
       Product<R> product;
       product.columns = channels.size();
       product.a = &grads_[outputs.begin - first_output];
-      product.b_depth = product.c_row = product.addend_row = pitch_;
+      product.b_depth = pitch_;
+      product.c_row = pitch_;
       if (for_weights) {
-        product.rows = outputs.size(), product.depth = pixels;
-        product.a_row = 1, product.a_depth = grad_pitch_;
+        product.rows = outputs.size();
+        product.depth = pixels;
+        product.a_row = 1;
+        product.a_depth = grad_pitch_;
         product.b = &columns_[lane];
-        product.addend = product.c = &grad_weights_[tap * tap_size_ + lane];
+        product.c = &grad_weights_[tap * tap_size_ + lane];
+        product.add_to_c();
       } else {
-        product.rows = pixels, product.depth = outputs.size();
+        product.rows = pixels;
+        product.depth = outputs.size();
         product.a_row = grad_pitch_;
         product.b = &weights_[tap * tap_size_ + lane];
         product.c = &columns_[lane];
@@ -156,11 +162,14 @@ class SlabBackward {
   // The one pass over the corners. It replaces each column's gradient by the column itself.
   template <bool Depthwise, bool Reads, bool Scatters>
   void visit_samples(int tap, const TapSamples<R>& samples, Index pixels, R* dots) {
-    const Index pitch = pitch_, down = pitch * shape_.cell_row();
+    const Index pitch = pitch_;
+    const Index down = pitch * shape_.cell_row();
     const Index last = (slab_.size() - 1) / L * L;
     const Mask<R> last_lanes = first_lanes<R>(static_cast<int>(slab_.size() - last));
-    const R *cells = cells_.data(), *weights = &weights_[tap * tap_size_];
-    R *grad_cells = grad_cells_.data(), *grad_weights = &grad_weights_[tap * tap_size_];
+    const R* cells = cells_.data();
+    const R* weights = &weights_[tap * tap_size_];
+    R* grad_cells = grad_cells_.data();
+    R* grad_weights = &grad_weights_[tap * tap_size_];
     R* row = Depthwise ? grads_.data() : columns_.data();
     for (Index p = 0; p < pixels; ++p, row += pitch) {
       const Corners<R> corners(samples, p, pitch, down);

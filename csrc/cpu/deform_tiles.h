@@ -105,7 +105,9 @@ class Locator {
                      const View& grad_offset, const View& grad_mask) {
     read(image, group, tile);
     for (int k = 0; k < shape_.taps; ++k, dots += 4 * kTilePixels) {
-      R *dy = offsets(k), *dx = dy + kTilePixels, *mask = mask_ ? masks(k) : unused_;
+      R* dy = offsets(k);
+      R* dx = dy + kTilePixels;
+      R* mask = mask_ ? masks(k) : unused_;
       for_each_sample(k, tile, [&](int p, const Sample<R>& sample) PDCONV_INLINE_LAMBDA {
         dy[p] = sample.grad_y(dots + 4 * p);
         dx[p] = sample.grad_x(dots + 4 * p);
@@ -129,18 +131,26 @@ class Locator {
   void read(Index image, Index group, const Range& tile) {
     read_patch(offset_, patch(image, group, tile, 2), block(offsets(0)));
     if (mask_) read_patch(mask_, patch(image, group, tile, 1), block(masks(0)));
-    int row = tile.begin / shape_.out_width, column = tile.begin % shape_.out_width;
+    int row = tile.begin / shape_.out_width;
+    int column = tile.begin % shape_.out_width;
     for (int p = 0; p < tile.size(); ++p) {
-      rows_[p] = row, columns_[p] = column;
-      if (++column == shape_.out_width) column = 0, ++row;
+      rows_[p] = row;
+      columns_[p] = column;
+      if (++column == shape_.out_width) {
+        column = 0;
+        ++row;
+      }
     }
   }
 
   template <class Visit>
   PDCONV_INLINE void for_each_sample(int tap, const Range& tile, Visit visit) const {
     const DeformShape shape = shape_;
-    const int tap_row = tap / shape.kernel_width, tap_column = tap % shape.kernel_width;
-    const R *dy = offsets(tap), *dx = dy + kTilePixels, *mask = masks(tap);
+    const int tap_row = tap / shape.kernel_width;
+    const int tap_column = tap % shape.kernel_width;
+    const R* dy = offsets(tap);
+    const R* dx = dy + kTilePixels;
+    const R* mask = masks(tap);
     const int count = round_up(tile.size(), kLanes<R>);
     PDCONV_INDEPENDENT
     for (int p = 0; p < count; ++p) {
@@ -151,7 +161,8 @@ class Locator {
   DeformShape shape_;
   View offset_, mask_;
   Buffer<R> fields_;
-  int rows_[kTilePixels] = {}, columns_[kTilePixels] = {};
+  int rows_[kTilePixels] = {};
+  int columns_[kTilePixels] = {};
   R unused_[kTilePixels];
 };
 

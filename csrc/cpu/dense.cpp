@@ -13,13 +13,16 @@ template <class R>
 void forward(int threads, const Stencil& stencil, const View& x, const View& weight,
              const View& bias, const View& residual, bool relu_input, bool relu, const View& out,
              const View& winners) {
-  const Matrices<R> weights(weight, 1, 0, threads), biases(bias, 1, 0);
-  const Index inputs = x.size[kChannel], outputs = out.size[kChannel];
+  const Matrices<R> weights(weight, 1, 0, threads);
+  const Matrices<R> biases(bias, 1, 0);
+  const Index inputs = x.size[kChannel];
+  const Index outputs = out.size[kChannel];
   const auto square =
       winners ? std::nullopt : Square::of(stencil, 1, out, weight, inputs / weight.size[1]);
   const Matrices<R> transformed(square ? 16 : 0, weights.rows(), outputs);
   if (square) transform_weights(*square, weights, transformed, threads);
-  const Index sy = stencil.stride_y, sx = stencil.stride_x;
+  const Index sy = stencil.stride_y;
+  const Index sx = stencil.stride_x;
   const double pooled_pixels = winners ? 4 : 1;
   const Tiling tiling = dense_tiling<R>(threads, stencil, out, x, weight,
                                         {pooled_pixels * sy * sx, pooled_pixels}, square);
@@ -27,7 +30,9 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
   const Index pixel = inputs < kLanes<R> ? inputs : pitch_for<R>(inputs);
   parallel_claims(tiling.parts(), tiling.size(), [&](auto&& take) {
     Scratch input, unpooled_output;
-    Window<R> plain_input(x), addend(residual), output(out);
+    Window<R> plain_input(x);
+    Window<R> addend(residual);
+    Window<R> output(out);
     Convolver<R> convolver(stencil, 1, x, weights);
     std::optional<Winograd<R>> winograd;
     if (square) winograd.emplace(*square, transformed, nullptr);
@@ -40,7 +45,9 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
           .with_channels(inputs);
     };
     for (Index item; take(item);) {
-      const Box box = tiling[item], next = tiling[item + 1], needed = reads(box);
+      const Box box = tiling[item];
+      const Box next = tiling[item + 1];
+      const Box needed = reads(box);
       prefetcher.plan({{x, reads(next)}, {residual, next}, {out, next}, {winners, next}});
       Tile<R> in;
       if (is_point(stencil) && !relu_input) {
@@ -53,8 +60,10 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
       const auto convolve_band = [&](const Box& band) {
         if (!winners) return convolver.run(in, epilogue, band, band.frames);
         // In pieces that are still in the first cache when they are pooled.
-        const Index length = band.columns.size(), pieces = ceil_div(length * outputs, 1536);
-        for (Index i = 0, step = round_up(ceil_div(length, pieces), 3); i < length; i += step) {
+        const Index length = band.columns.size();
+        const Index pieces = ceil_div(length * outputs, 1536);
+        const Index step = round_up(ceil_div(length, pieces), 3);
+        for (Index i = 0; i < length; i += step) {
           Box piece = band;
           piece.columns =
               overlap(band.columns, {band.columns.begin + i, band.columns.begin + i + step});

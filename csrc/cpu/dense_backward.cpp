@@ -18,7 +18,8 @@ class GradientLoader {
 
   Tile<R> load(const Box& box) {
     if (winners_) {
-      const Box windows = pooled(box), inside = windows.within(grad_);
+      const Box windows = pooled(box);
+      const Box inside = windows.within(grad_);
       const Tile<R> tile = scratch_.tile<R>(unpooled(windows));
       if (inside.pixels() != windows.pixels()) clear_tile(tile);
       if (!inside.empty()) unpool_tile(pooled_.read(inside), winners_, tile);
@@ -58,7 +59,8 @@ template <class R>
 void add_weight_gradient(const Stencil& stencil, const View& outputs, const Tile<R>& x,
                          const Tile<R>& grad, const Box& band, Range copies,
                          const Matrices<R>& sums) {
-  const Index sy = stencil.stride_y, sx = stencil.stride_x;
+  const Index sy = stencil.stride_y;
+  const Index sx = stencil.stride_x;
   for (Index copy = copies.begin; copy < copies.end; ++copy) {
     for (int k = 0; k < stencil.count; ++k) {
       const Tap tap = stencil.taps[k];
@@ -82,13 +84,15 @@ template <class R>
 void backward(int threads, const Stencil& stencil, const View& grad, const View& x,
               const View& weight, bool relu_input, const View& relu_out, const View& winners,
               const View& grad_x, const View& grad_weight, const View& grad_bias) {
-  const Index inputs = x.size[kChannel], outputs = grad.size[kChannel];
+  const Index inputs = x.size[kChannel];
+  const Index outputs = grad.size[kChannel];
   const Matrices<R> weights(grad_x ? weight : View{}, 0, 1, threads);
   const View unpooled_outputs = output_shape(stencil, x);
   const auto square = Square::of(stencil, -1, x, weight, inputs / weight.size[1]);
   const Matrices<R> transformed(square && grad_x ? 16 : 0, outputs, weight.size[1]);
   if (square && grad_x) transform_weights(*square, weights, transformed, threads);
-  const Index sy = stencil.stride_y, sx = stencil.stride_x;
+  const Index sy = stencil.stride_y;
+  const Index sx = stencil.stride_x;
   const Tiling tiling =
       dense_tiling<R>(threads, stencil, x, x, weight, {1, 1.0 / (sy * sx)}, square);
   const PartialMatrices<R> partials(grad_weight ? tiling.parts() : 0, stencil.count, weight.size[1],
@@ -98,7 +102,8 @@ void backward(int threads, const Stencil& stencil, const View& grad, const View&
   parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
     GradientLoader<R> loader(grad, relu_out, winners);
 
-    Window<R> input(x), output(grad_x);
+    Window<R> input(x);
+    Window<R> output(grad_x);
     Convolver<R> convolver(stencil, -1, unpooled_outputs, weights);
     const Matrices<R>* sums = grad_weight ? &partials.start(part) : nullptr;
     std::optional<Winograd<R>> winograd;
@@ -111,8 +116,10 @@ void backward(int threads, const Stencil& stencil, const View& grad, const View&
     };
     Prefetcher prefetcher(inputs > outputs ? x : grad);
     for (Index item = begin; item < end; ++item) {
-      const Box box = tiling[item], next = tiling[item + 1];
-      const Box around = gathered(next), reads = winners ? pooled(around) : around;
+      const Box box = tiling[item];
+      const Box next = tiling[item + 1];
+      const Box around = gathered(next);
+      const Box reads = winners ? pooled(around) : around;
       prefetcher.plan(
           {{grad, reads}, {winners ? winners : relu_out, reads}, {x, next}, {grad_x, next}});
       Box padded = square ? square->covering(box) : box;
@@ -135,8 +142,9 @@ void backward(int threads, const Stencil& stencil, const View& grad, const View&
       for_each_band(box, band_pixels<R>(inputs + outputs) * sy * sx, [&](const Box& band) {
         const Range copies = replicas(band.frames);
         if (!winograd) return gather(band, copies);
-        gather(band, {copies.begin, band.frames.begin}),
-            gather(band, {band.frames.end, copies.end});
+        gather(band, {copies.begin, band.frames.begin});
+
+        gather(band, {band.frames.end, copies.end});
       });
       output.close();
       if (grad_bias)

@@ -21,8 +21,8 @@ Tiling output_tiling(int threads, const Stencil& stencil, const View& x, Lanes l
 // around it.
 template <class Body>
 void for_each_piece(const Box& box, const Box& interior, Body&& body) {
-  const Range rows = overlap(box.rows, interior.rows),
-              columns = overlap(box.columns, interior.columns);
+  const Range rows = overlap(box.rows, interior.rows);
+  const Range columns = overlap(box.columns, interior.columns);
   if (rows.empty() || 2 * columns.size() < box.columns.size()) return body(box);
   const auto visit = [&](Range piece_rows, Range piece_columns) {
     const Box piece{box.n, box.channels, box.frames, piece_rows, piece_columns};
@@ -30,7 +30,8 @@ void for_each_piece(const Box& box, const Box& interior, Body&& body) {
   };
   visit({box.rows.begin, rows.begin}, box.columns);
   visit(rows, columns);
-  visit(rows, {box.columns.begin, columns.begin}), visit(rows, {columns.end, box.columns.end});
+  visit(rows, {box.columns.begin, columns.begin});
+  visit(rows, {columns.end, box.columns.end});
   visit({rows.end, box.rows.end}, box.columns);
 }
 
@@ -42,7 +43,8 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
   const Reach reach(stencil);
   const Tiling tiling = output_tiling<R>(threads, stencil, x, lanes, 1);
   const TapOrder order(stencil, -1, 1, slides_down(x, lanes, stencil));
-  const Index sy = stencil.stride_y, sx = stencil.stride_x;
+  const Index sy = stencil.stride_y;
+  const Index sx = stencil.stride_x;
   const Box interior = divided({0,
                                 {},
                                 {},
@@ -50,10 +52,12 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
                                 {-reach.low.x, x.size[kColumn] - reach.high.x}},
                                sy, sx);
   parallel_claims(tiling.parts(), tiling.size(), [&](auto&& take) {
-    Window<R> input(x, lanes), output(out, lanes);
+    Window<R> input(x, lanes);
+    Window<R> output(out, lanes);
     Prefetcher prefetcher(x);
     for (Index item; take(item);) {
-      const Box box = tiling[item], next = tiling[item + 1];
+      const Box box = tiling[item];
+      const Box next = tiling[item + 1];
       prefetcher.plan({{x, reach.around(next, sy, sx)}, {out, next}});
       const Tile<R> result = output.open(box);
       const auto filter_piece = [&](const Box& piece) {
@@ -75,11 +79,14 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
 // Each tile's values are centred on their own mean, and tiles merge in fp64 (Chan et al., 1979), so
 // a large mean cannot cancel the variance.
 struct Spread {
-  double count = 0, mean = 0, squares = 0;
+  double count = 0;
+  double mean = 0;
+  double squares = 0;
 
   void merge(const Spread& other) {
     if (other.count == 0) return;
-    const double gap = other.mean - mean, share = other.count / (count + other.count);
+    const double gap = other.mean - mean;
+    const double share = other.count / (count + other.count);
     squares += other.squares + gap * gap * count * share;
     mean += gap * share;
     count += other.count;
@@ -91,7 +98,8 @@ void merge_spread(const Group<R>& group, const Tile<R>& tile, const Box& box, Sp
   const Sweep sweep = group.sweep(box);
   const bool planar = group.lanes == Lanes::kColumns;
   const R count = static_cast<R>(box.pixels());
-  Vec<R> sums = {}, squares = {};
+  Vec<R> sums = {};
+  Vec<R> squares = {};
   for (Index t = box.frames.begin; t < box.frames.end; ++t) {
     sums += sum(sweep, group.cursor(tile, t, box));
   }
@@ -112,7 +120,8 @@ void moments(int threads, const Stencil& stencil, const View& x, const View& wei
   const DepthwiseParameters<R> parameters(weight, true, {}, affine);
   const Reach reach(stencil);
   const int branches = static_cast<int>(weight.size[0]);
-  const Index channels = x.size[kChannel], count = branches * channels;
+  const Index channels = x.size[kChannel];
+  const Index count = branches * channels;
   const Tiling tiling = output_tiling<R>(threads, stencil, x, lanes, branches);
   const std::vector<TapOrder> orders =
       branch_orders(stencil, branches, 1, slides_down(x, lanes, stencil));

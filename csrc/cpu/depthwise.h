@@ -18,7 +18,8 @@ inline bool is_planar(const View& x) {
 template <class R>
 Lanes lanes_for(const View& x, const Stencil& stencil, Index passes = 1) {
   constexpr Index L = kLanes<R>;
-  const Index channels = x.size[kChannel], columns = x.size[kColumn];
+  const Index channels = x.size[kChannel];
+  const Index columns = x.size[kColumn];
   const bool planar = is_planar(x);
   const bool few_channels = planar ? 2 * channels < std::min(columns, L)
                                    : channels <= std::min<Index>(kMostShuffledChannels, L / 2) &&
@@ -40,14 +41,16 @@ inline bool slides_down(const View& x, Lanes lanes, const Stencil& stencil) {
 template <class R>
 TileShape depthwise_shape(const View& x, Lanes lanes, Tap halo, Index buffers,
                           Index most_bytes = 256) {
-  constexpr Index L = kLanes<R>, kSize = sizeof(R);
+  constexpr Index L = kLanes<R>;
+  constexpr Index kSize = sizeof(R);
   // One plane is contiguous however small it is cut, so it may as well fit the first-level cache.
   if (lanes == Lanes::kColumns) {
     const Index planes = is_planar(x) ? 1 : x.size[kChannel];
     return {planes, 4 * planes * buffers * kSize, halo, {1, 1, L}, true};
   }
   const bool planar = x.stride[kChannel] != 1;
-  const Index most = planar ? L : most_bytes / kSize, channels = x.size[kChannel];
+  const Index most = planar ? L : most_bytes / kSize;
+  const Index channels = x.size[kChannel];
   const Index chunk = round_up(ceil_div(channels, ceil_div(channels, most)), L);
   return {chunk, buffers * pitch_for<R>(chunk) * kSize, halo, {1, 1, 1}, planar};
 }
@@ -90,13 +93,15 @@ PDCONV_INLINE void for_each_band(const Box& box, Index pixels, Body&& body) {
 template <class R>
 void filter_box(const Stencil& stencil, const Group<R>& group, const Taps<R>& taps,
                 const Tile<R>& in, Vec<R> bias, bool relu, const Tile<R>& out, const Box& box) {
-  const Index sy = stencil.stride_y, sx = stencil.stride_x;
+  const Index sy = stencil.stride_y;
+  const Index sx = stencil.stride_x;
   if (group.lanes == Lanes::kColumns && sx > 1) {
     // Neighbouring lanes cannot skip columns, so all are filtered and the unwanted ones dropped.
     Box all = group.narrowed(box);
     all.columns = {box.columns.begin * sx, (box.columns.end - 1) * sx + 1};
     Scratch scratch;
-    const Tile<R> wide = scratch.tile<R>(all, group.lanes), plane = out.plane(group.channel);
+    const Tile<R> wide = scratch.tile<R>(all, group.lanes);
+    const Tile<R> plane = out.plane(group.channel);
     for (Index t = box.frames.begin; t < box.frames.end; ++t) {
       const Cursor<R> source = group.cursor(in, t, box.rows.begin * sy, all.columns.begin, sy);
       filter(group.sweep(all), taps, source, bias, relu, group.cursor(wide, t, all));
@@ -208,7 +213,9 @@ void add_channel_sums(Lanes lanes, const Tile<R>& tile, const Box& box, double* 
 // Whether a backward pass over the input's tiles sees each output's gradient at its own position.
 inline bool tiles_cover_outputs(const Stencil& stencil) {
   const Reach reach(stencil);
-  const Tap low = reach.low, high = reach.high, shrink = stencil.shrink;
+  const Tap low = reach.low;
+  const Tap high = reach.high;
+  const Tap shrink = stencil.shrink;
   return std::max({low.t, low.y, low.x}) <= 0 &&
          std::min({high.t, high.y, high.x, shrink.t, shrink.y, shrink.x}) >= 0;
 }

@@ -35,7 +35,8 @@ std::optional<Lanes> direct_lanes(const Stencil& stencil,
 // Nothing is held in cache but three rows, so tiles only share out the work, and need no halo.
 template <class R>
 Tiling direct_tiling(int threads, const View& x, Lanes lanes, int work) {
-  constexpr Index kMostChannels = 2048, kSmallPlanes = 4096;
+  constexpr Index kMostChannels = 2048;
+  constexpr Index kSmallPlanes = 4096;
   const Index plane = x.size[kTime] * x.size[kRow] * x.size[kColumn];
   const bool planar = lanes == Lanes::kColumns;
   const Index channels = planar ? std::clamp<Index>(kSmallPlanes / plane, 1, 64) : kMostChannels;
@@ -71,7 +72,8 @@ Vec<RealOf<T>> sum_strip(const Strip<T>& strip) {
   Vec<RealOf<T>> sums[2] = {};
   for (Index i = 0; i < strip.count; ++i) {
     const auto next = sums[0] + load(strip.centre + i * strip.step, strip.masks[1]);
-    sums[0] = sums[1], sums[1] = next;
+    sums[0] = sums[1];
+    sums[1] = next;
   }
   return sums[0] + sums[1];
 }

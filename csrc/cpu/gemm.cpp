@@ -28,8 +28,12 @@ PDCONV_INLINE Vec<float> swap_halves(Vec<float> v) {
 // of the multiplications at the decoders' width of 24.
 template <class R, int Rows, int Vectors, bool Paired>
 PDCONV_INLINE void multiply_patch(const Product<R>& p, Index row, Index column) {
-  constexpr int L = kLanes<R>, kWhole = Vectors - Paired;
-  const Index a_row = p.a_row, a_depth = p.a_depth, b_depth = p.b_depth, depth = p.depth;
+  constexpr int L = kLanes<R>;
+  constexpr int kWhole = Vectors - Paired;
+  const Index a_row = p.a_row;
+  const Index a_depth = p.a_depth;
+  const Index b_depth = p.b_depth;
+  const Index depth = p.depth;
   const auto load_vector = [](const R* values, int v) PDCONV_INLINE_LAMBDA {
     if constexpr (Paired) {
       if (v == kWhole) return load_half_twice(values + v * L);
@@ -48,7 +52,8 @@ PDCONV_INLINE void multiply_patch(const Product<R>& p, Index row, Index column) 
     const R* b = p.b + p.terms[term].b + column;
 #pragma GCC unroll 2
     for (Index k = depth; k > 0; --k, a += a_depth, b += b_depth) {
-      Vec<R> weights[Vectors], first_of_pair = {};
+      Vec<R> weights[Vectors];
+      Vec<R> first_of_pair = {};
       PDCONV_UNROLL
       for (int v = 0; v < Vectors; ++v) weights[v] = load_vector(b, v);
       PDCONV_UNROLL
@@ -100,7 +105,8 @@ template <class R, int Rows, int Vectors, bool Paired>
 __attribute__((noinline)) void multiply_rows(const Product<R>& p, Index row, Index column) {
   Prefetcher* const prefetcher = Prefetcher::current();
   // Leave a remainder that patches one row shorter divide, as much shorter ones run slower.
-  const Index rows = p.rows - row, shorter = (Rows - rows % Rows) % Rows * (Rows - 1);
+  const Index rows = p.rows - row;
+  const Index shorter = (Rows - rows % Rows) % Rows * (Rows - 1);
   for (const Index end = p.rows - std::min(shorter, rows); row < end; row += Rows) {
     if (prefetcher) prefetcher->advance(Rows * Vectors * p.depth * p.term_count);
     multiply_patch<R, Rows, Vectors, Paired>(p, row, column);
@@ -129,9 +135,11 @@ void multiply(const Product<R>& p) {
     for (Index g = 0; g < p.groups; ++g) multiply(p.group(g));
     return;
   }
-  const Index vectors = ceil_div(p.columns, kLanes<R>), panels = ceil_div(vectors, kMaxVectors);
+  const Index vectors = ceil_div(p.columns, kLanes<R>);
+  const Index panels = ceil_div(vectors, kMaxVectors);
   for (Index panel = 0; panel < panels; ++panel) {
-    const Index first = vectors * panel / panels, end = vectors * (panel + 1) / panels;
+    const Index first = vectors * panel / panels;
+    const Index end = vectors * (panel + 1) / panels;
     multiply_panel(p, first * kLanes<R>, static_cast<int>(end - first));
   }
 }

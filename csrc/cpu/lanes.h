@@ -15,7 +15,8 @@ struct AllLanes {
 // Lanes `begin` to `end`.
 template <class R>
 struct LaneMask {
-  int begin = 0, end = kLanes<R>;
+  int begin = 0;
+  int end = kLanes<R>;
 #if PDCONV_MASK_REGISTERS
   __mmask16 bits = static_cast<__mmask16>((1u << end) - (1u << begin));
 

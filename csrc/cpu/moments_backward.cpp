@@ -67,18 +67,24 @@ void add_line(int threads, const Matrices<R>& line, const BackwardTensors& tenso
   const TileShape shape = depthwise_shape<R>(tensors.x, lanes, {}, 3, 4096);
   const Tiling tiling(tensors.x, shape, threads, elements(tensors.x) / 2);
   parallel_claims(tiling.parts(), tiling.size(), [&](auto&& take) {
-    Window<R> x(tensors.x, lanes), carry(tensors.carry, lanes), grad_x(tensors.grad_x, lanes);
+    Window<R> x(tensors.x, lanes);
+    Window<R> carry(tensors.carry, lanes);
+    Window<R> grad_x(tensors.grad_x, lanes);
     for (Index item; take(item);) {
       const Box box = tiling[item];
-      const Tile<R> in = x.read(box), extra = carry.read(box), out = grad_x.open(box);
+      const Tile<R> in = x.read(box);
+      const Tile<R> extra = carry.read(box);
+      const Tile<R> out = grad_x.open(box);
       const Index runs = planar ? box.channels.size() : box.columns.size();
       const Index length = planar ? box.columns.size() : box.channels.size();
       const auto step = [&](const Tile<R>& tile) {
         return !tile ? 0 : planar ? tile.channel : tile.pixel;
       };
-      const R *slope = line.row(0) + box.channels.begin, *offset = line.row(1) + box.channels.begin;
+      const R* slope = line.row(0) + box.channels.begin;
+      const R* offset = line.row(1) + box.channels.begin;
       for_each_band(box, 1, [&](const Box& row) {
-        const R *source = in.at(row), *addend = extra ? extra.at(row) : nullptr;
+        const R* source = in.at(row);
+        const R* addend = extra ? extra.at(row) : nullptr;
         R* target = out.at(row);
         for (Index run = 0; run < runs; ++run) {
           for (Index i = 0; i < length; i += kLanes<R>) {
@@ -88,7 +94,9 @@ void add_line(int threads, const Matrices<R>& line, const BackwardTensors& tenso
                                       : value * load(slope + i) + load(offset + i);
             store(target + i, addend ? own + load(addend + i, count) : own, count);
           }
-          source += step(in), addend += step(extra), target += step(out);
+          source += step(in);
+          addend += step(extra);
+          target += step(out);
         }
       });
       grad_x.close();
@@ -105,7 +113,8 @@ void moments_backward(int threads, const Stencil& stencil, const View& grad, con
     using R = decltype(real);
     const DepthwiseParameters<R> parameters(weight, true, {}, affine);
     const View outputs = output_shape(stencil, x);
-    const Index branches = weight.size[0], channels = x.size[kChannel];
+    const Index branches = weight.size[0];
+    const Index channels = x.size[kChannel];
     const double count = elements(outputs) / channels;
     const Matrices<R> line(1, 2 * branches, channels);
     std::fill_n(line.data(), line.size(), R{0});
@@ -122,7 +131,8 @@ void moments_backward(int threads, const Stencil& stencil, const View& grad, con
     if (is_point(stencil) && branches == 1 && !affine && !grad_weight) {
       for (Index c = 0; c < channels; ++c) {
         const R w = weight.at<R>()[c];
-        line.row(0)[c] *= w * w, line.row(1)[c] *= w;
+        line.row(0)[c] *= w * w;
+        line.row(1)[c] *= w;
       }
       if (grad_x) add_line(threads, line, tensors);
       return;

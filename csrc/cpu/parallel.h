@@ -78,7 +78,8 @@ void parallel_claims(int parts, Index items, Body&& body) {
   };
   std::vector<Share> shares(parts);
   for (int part = 0; part < parts; ++part) {
-    shares[part].next = items * part / parts, shares[part].end = items * (part + 1) / parts;
+    shares[part].next = items * part / parts;
+    shares[part].end = items * (part + 1) / parts;
   }
   parallel_parts(parts, parts, [&](int part, Index, Index) {
     int emptied = 0;

@@ -16,13 +16,19 @@ struct Phase {
   // Unless `branched`, all taps make one branch.
   Phase(const Stencil& whole, Tap period, Tap offset, bool branched)
       : period(period), offset(offset), stencil(whole) {
-    stencil.stride_y = stencil.stride_x = 1;
+    stencil.stride_y = 1;
+    stencil.stride_x = 1;
     Tap any = {};
     for (int k = 0; k < whole.count; ++k) {
-      const int y = whole.taps[k].y - offset.y, x = whole.taps[k].x - offset.x;
+      const int y = whole.taps[k].y - offset.y;
+      const int x = whole.taps[k].x - offset.x;
       const bool own = y % period.y == 0 && x % period.x == 0;
       stencil.readers[k] = !own ? 0 : branched ? whole.readers[k] : 1;
-      if (own) any = stencil.taps[k] = {whole.taps[k].t, y / period.y, x / period.x}, used = true;
+      if (own) {
+        any = {whole.taps[k].t, y / period.y, x / period.x};
+        stencil.taps[k] = any;
+        used = true;
+      }
     }
     for (int k = 0; k < whole.count; ++k) {
       if (!stencil.readers[k]) stencil.taps[k] = any;
@@ -38,7 +44,8 @@ struct Phase {
           static_cast<char*>(view.data) +
           (offset.y * view.stride[kRow] + offset.x * view.stride[kColumn]) * element_bytes(view);
     }
-    view.stride[kRow] *= period.y, view.stride[kColumn] *= period.x;
+    view.stride[kRow] *= period.y;
+    view.stride[kColumn] *= period.x;
     return view;
   }
 };

@@ -74,7 +74,8 @@ struct Windows {
     for (int y = 0; y < 2; ++y) {
       Vec<R> pair[2] = {load(place(y, 0), lanes(0)), load(place(y, 1), lanes(1))};
       if constexpr (Along == Lanes::kColumns) deinterleave<R>(pair);
-      values[2 * y] = pair[0], values[2 * y + 1] = pair[1];
+      values[2 * y] = pair[0];
+      values[2 * y + 1] = pair[1];
     }
   }
 
@@ -83,7 +84,8 @@ struct Windows {
     for (int y = 0; y < 2; ++y) {
       Vec<R> pair[2] = {values[2 * y], values[2 * y + 1]};
       if constexpr (Along == Lanes::kColumns) interleave<R>(pair);
-      store(place(y, 0), pair[0], lanes(0)), store(place(y, 1), pair[1], lanes(1));
+      store(place(y, 0), pair[0], lanes(0));
+      store(place(y, 1), pair[1], lanes(1));
     }
   }
 
@@ -119,7 +121,8 @@ PDCONV_INLINE void for_each_window(const Tile<R> large, const Tile<R> small, con
       for (; i + kLanes<R> <= length; i += kLanes<R>) visit(i, kLanes<R>);
       if (i < length) visit(i, static_cast<int>(length % kLanes<R>));
       corner += kPlanar ? large.channel : 2 * large.pixel;
-      value += kPlanar ? small.channel : small.pixel, winner += across;
+      value += kPlanar ? small.channel : small.pixel;
+      winner += across;
     }
   }
 }
@@ -155,21 +158,23 @@ void clear_box(const View& view, const Box& box, Lanes lanes) {
 
 template <class R>
 void pool_tile(const Tile<R>& in, const Tile<R>& out, const View& winners) {
-  const auto pick = [](const auto& windows, R* value, uint8_t* winner,
-                       Index stride) PDCONV_INLINE_LAMBDA {
-    Vec<R> values[4];
-    windows.read(values);
-    Vec<R> best = values[0];
-    Mask<R> index = {};
-    PDCONV_UNROLL
-    for (int i = 1; i < 4; ++i) {
-      const Vec<R> next = values[i];
-      index = next > best ? Mask<R>{} + i : index, best = next > best ? next : best;
-      index = next != next ? Mask<R>{} + i : index, best = next != next ? next : best;
-    }
-    store(value, best, windows.count);
-    store_bytes<R>(winner, stride, index, windows.count);
-  };
+  const auto pick = [](const auto& windows, R* value, uint8_t* winner, Index stride)
+                        PDCONV_INLINE_LAMBDA {
+                          Vec<R> values[4];
+                          windows.read(values);
+                          Vec<R> best = values[0];
+                          Mask<R> index = {};
+                          PDCONV_UNROLL
+                          for (int i = 1; i < 4; ++i) {
+                            const Vec<R> next = values[i];
+                            index = next > best ? Mask<R>{} + i : index;
+                            best = next > best ? next : best;
+                            index = next != next ? Mask<R>{} + i : index;
+                            best = next != next ? next : best;
+                          }
+                          store(value, best, windows.count);
+                          store_bytes<R>(winner, stride, index, windows.count);
+                        };
   for_each_window(in, out, winners, pick);
 }
 
@@ -198,7 +203,8 @@ void pool_forward(int threads, const View& x, const View& out, const View& winne
     const Lanes lanes = pooled_lanes<R>(out);
     const Tiling tiling = pooled_tiling<R>(threads, out, lanes);
     parallel_parts(tiling.parts(), tiling.size(), [&](int, Index begin, Index end) {
-      Window<R> input(x, lanes), output(out, lanes);
+      Window<R> input(x, lanes);
+      Window<R> output(out, lanes);
       for (Index item = begin; item < end; ++item) {
         const Box box = tiling[item];
         pool_tile(input.read(unpooled(box)), output.open(box), winners);
@@ -214,10 +220,12 @@ void pool_backward(int threads, const View& grad, const View& winners, const Vie
     const Lanes lanes = pooled_lanes<R>(winners);
     const Tiling tiling = pooled_tiling<R>(threads, winners, lanes);
     parallel_parts(tiling.parts(), tiling.size(), [&](int, Index begin, Index end) {
-      Window<R> input(grad, lanes), output(grad_x, lanes);
+      Window<R> input(grad, lanes);
+      Window<R> output(grad_x, lanes);
       for (Index item = begin; item < end; ++item) {
         const Box box = tiling[item];
-        Box below = unpooled(box), beside = below;
+        Box below = unpooled(box);
+        Box beside = below;
         unpool_tile(input.read(box), winners, output.open(below));
         output.close();
         // An odd last row or column is in no window.

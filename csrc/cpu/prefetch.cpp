@@ -19,7 +19,10 @@ Prefetcher* Prefetcher::current() { return current_prefetcher; }
 
 void Prefetcher::plan(std::initializer_list<Request> requests) {
   if (!active_) return;
-  count_ = stream_ = 0, next_ = end_ = 0;
+  count_ = 0;
+  stream_ = 0;
+  next_ = 0;
+  end_ = 0;
   Index lines = 0;
   for (const Request& request : requests) {
     const View& view = request.view;
@@ -35,12 +38,14 @@ void Prefetcher::plan(std::initializer_list<Request> requests) {
     Index runs = 1;
     for (int i = 0; i < 4; ++i) {
       const int axis = planar ? kColumn - i : i == 0 ? kChannel : kAxes - i;
-      const Index count = ranges[axis].size(), stride = view.stride[axis] * size;
+      const Index count = ranges[axis].size();
+      const Index stride = view.stride[axis] * size;
       if (count == 1 || stride == 0) continue;
       if (stream.axes == 0 && stride == stream.bytes) {
         stream.bytes *= count;
       } else {
-        stream.counts[stream.axes] = count, stream.strides[stream.axes++] = stride;
+        stream.counts[stream.axes] = count;
+        stream.strides[stream.axes++] = stride;
         runs *= count;
       }
     }
@@ -56,11 +61,13 @@ void Prefetcher::plan(std::initializer_list<Request> requests) {
 bool Prefetcher::next_run() {
   if (stream_ == count_) return false;
   Stream& stream = streams_[stream_];
-  next_ = stream.start & -kCacheLine, end_ = stream.start + stream.bytes;
+  next_ = stream.start & -kCacheLine;
+  end_ = stream.start + stream.bytes;
   for (int axis = 0; axis < stream.axes; ++axis) {
     stream.start += stream.strides[axis];
     if (++stream.place[axis] < stream.counts[axis]) return true;
-    stream.start -= stream.counts[axis] * stream.strides[axis], stream.place[axis] = 0;
+    stream.start -= stream.counts[axis] * stream.strides[axis];
+    stream.place[axis] = 0;
   }
   ++stream_;
   return true;

@@ -40,12 +40,14 @@ class Prefetcher {
 #pragma GCC unroll 4
       for (Index i = 0; i < count; ++i)
         __builtin_prefetch(reinterpret_cast<void*>(next_ + i * kCacheLine), 0, 2);
-      next_ += count * kCacheLine, lines -= count;
+      next_ += count * kCacheLine;
+      lines -= count;
     }
   }
 
  private:
-  static constexpr int kRateBits = 16, kMostStreams = 5;
+  static constexpr int kRateBits = 16;
+  static constexpr int kMostStreams = 5;
 
   // Runs of bytes at the points of a lattice.
   struct Stream {
@@ -58,9 +60,13 @@ class Prefetcher {
 
   bool active_;
   Stream streams_[kMostStreams];
-  int count_ = 0, stream_ = 0;
-  Index next_ = 0, end_ = 0;
-  Index work_ = 0, rate_ = 0, credit_ = 0;
+  int count_ = 0;
+  int stream_ = 0;
+  Index next_ = 0;
+  Index end_ = 0;
+  Index work_ = 0;
+  Index rate_ = 0;
+  Index credit_ = 0;
 };
 
 }  // namespace pdconv::cpu

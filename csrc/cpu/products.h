@@ -13,7 +13,8 @@ struct Epilogue {
   Tile<R> out;
   const R* bias = nullptr;
   bool relu = false;
-  Tile<R> addend = {}, gate = {};
+  Tile<R> addend = {};
+  Tile<R> gate = {};
 
   bool flat(Index columns) const {
     return out.flat(columns) && addend.flat(columns) && gate.flat(columns);
@@ -22,11 +23,20 @@ struct Epilogue {
   // A product with these results, for `pixels` from (t, y, x) on, each `step` columns apart.
   Product<R> product(Index t, Index y, Index x, Index pixels, Index step = 1) const {
     Product<R> p;
-    p.rows = pixels, p.columns = out.box.channels.size();
-    p.c = out.at(t, y, x), p.c_row = step * out.pixel;
-    p.bias = bias, p.relu = relu;
-    if (addend) p.addend = addend.at(t, y, x), p.addend_row = step * addend.pixel;
-    if (gate) p.gate = gate.at(t, y, x), p.gate_row = step * gate.pixel;
+    p.rows = pixels;
+    p.columns = out.box.channels.size();
+    p.c = out.at(t, y, x);
+    p.c_row = step * out.pixel;
+    p.bias = bias;
+    p.relu = relu;
+    if (addend) {
+      p.addend = addend.at(t, y, x);
+      p.addend_row = step * addend.pixel;
+    }
+    if (gate) {
+      p.gate = gate.at(t, y, x);
+      p.gate_row = step * gate.pixel;
+    }
     return p;
   }
 };
@@ -35,11 +45,16 @@ struct Epilogue {
 // only one group's share of the inputs, or of the outputs.
 template <class R>
 void use_weights(Product<R>& p, const Matrices<R>& weights, Index inputs, Index outputs) {
-  p.b = weights.data(), p.b_depth = weights.pitch();
-  p.depth = inputs, p.columns = outputs;
+  p.b = weights.data();
+  p.b_depth = weights.pitch();
+  p.depth = inputs;
+  p.columns = outputs;
   if (inputs == weights.rows() && outputs == weights.columns()) return;
   p.groups = inputs * outputs / (weights.rows() * weights.columns());
-  p.a_group = p.depth /= p.groups, p.c_group = p.columns /= p.groups;
+  p.depth /= p.groups;
+  p.columns /= p.groups;
+  p.a_group = p.depth;
+  p.c_group = p.columns;
   p.b_group = inputs == weights.rows() ? p.depth * weights.pitch() : p.columns;
 }
 
@@ -48,19 +63,28 @@ void use_weights(Product<R>& p, const Matrices<R>& weights, Index inputs, Index 
 template <class R>
 void use_sums(Product<R>& p, const Matrices<R>& sums, Index k, Index left, Index right) {
   p.groups = left / sums.rows();
-  p.a_group = p.rows = sums.rows(), p.b_group = p.c_group = p.columns = right / p.groups;
-  p.addend = p.c = sums.data() + k * sums.matrix_size(), p.addend_row = p.c_row = sums.pitch();
+  p.rows = sums.rows();
+  p.columns = right / p.groups;
+  p.a_group = p.rows;
+  p.b_group = p.columns;
+  p.c_group = p.columns;
+  p.c = sums.data() + k * sums.matrix_size();
+  p.c_row = sums.pitch();
+  p.add_to_c();
 }
 
 // A 1x1 convolution over a box of one frame.
 template <class R>
 void project(const Tile<R>& in, const Matrices<R>& weights, const Epilogue<R>& epilogue,
              const Box& box) {
-  const Index t = box.frames.begin, x = box.columns.begin, columns = box.columns.size();
+  const Index t = box.frames.begin;
+  const Index x = box.columns.begin;
+  const Index columns = box.columns.size();
   const Index step = in.flat(columns) && epilogue.flat(columns) ? box.rows.size() : 1;
   for (Index y = box.rows.begin; y < box.rows.end; y += step) {
     Product<R> p = epilogue.product(t, y, x, step * columns);
-    p.a = in.at(t, y, x), p.a_row = in.pixel;
+    p.a = in.at(t, y, x);
+    p.a_row = in.pixel;
     use_weights(p, weights, in.box.channels.size(), p.columns);
     multiply(p);
   }
@@ -72,12 +96,18 @@ template <class R>
 void correlate(const Tile<R>& left, const R* left_start, const Tile<R>& right, const R* right_start,
                Index rows, Index columns, const Matrices<R>& sums, Index k = 0) {
   constexpr Index kMostTerms = 64;
-  if (left.flat(columns) && right.flat(columns)) columns *= rows, rows = 1;
+  if (left.flat(columns) && right.flat(columns)) {
+    columns *= rows;
+    rows = 1;
+  }
   Term terms[kMostTerms];
   Product<R> p;
   p.depth = columns;
-  p.a = left_start, p.a_row = 1, p.a_depth = left.pixel;
-  p.b = right_start, p.b_depth = right.pixel;
+  p.a = left_start;
+  p.a_row = 1;
+  p.a_depth = left.pixel;
+  p.b = right_start;
+  p.b_depth = right.pixel;
   use_sums(p, sums, k, left.box.channels.size(), right.box.channels.size());
   p.terms = terms;
   for (Index y = 0; y < rows; y += kMostTerms) {

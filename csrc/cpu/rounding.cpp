@@ -7,13 +7,15 @@ namespace pdconv::cpu {
 void round_forward(int threads, const View& weight, float least, float factor, const View& out) {
   // As an image whose channels are the taps.
   const auto as_image = [](const View& view) {
-    const Index *size = view.size, *stride = view.stride;
+    const Index* size = view.size;
+    const Index* stride = view.stride;
     return View{view.data,
                 view.dtype,
                 {1, size[2], 1, size[0], size[1]},
                 {0, stride[2], 0, stride[0], stride[1]}};
   };
-  const View source = as_image(weight), target = as_image(out);
+  const View source = as_image(weight);
+  const View target = as_image(out);
   const Index taps = source.size[kChannel];
   const Tiling tiling(source, {taps, 64 * taps}, threads, elements(source));
   parallel_parts(tiling.parts(), tiling.size(), [&](int, Index begin, Index end) {
@@ -23,10 +25,11 @@ void round_forward(int threads, const View& weight, float least, float factor, c
       const Tile<float> tile = scratch.planes<float>(box, box.columns.size());
       load_inside(source, tile);
       for (float* values = tile.data; values < tile.data + tile.frame; values += kLanes<float>) {
-        Vec<float> largest = splat(least), sum = {};
+        Vec<float> largest = splat(least);
+        Vec<float> sum = {};
         for (Index k = 0; k < taps; ++k) {
-          const Vec<float> value = load(values + k * tile.channel),
-                           size = value < 0 ? -value : value;
+          const Vec<float> value = load(values + k * tile.channel);
+          const Vec<float> size = value < 0 ? -value : value;
           largest = size > largest ? size : largest;
         }
         // Rounded by way of memory, lest a fused multiply-add use the exact product.

@@ -30,7 +30,8 @@ PDCONV_INLINE void trade_blocks(Vec<R>& a, Vec<R>& b, std::integer_sequence<int,
 template <class R, int W, int J, int S = 1, int C, int... I>
 PDCONV_INLINE Vec<R> transposed_part(const Vec<R> (&v)[C], Vec<R> partial,
                                      std::integer_sequence<int, I...> lanes) {
-  constexpr int L = kLanes<R>, H = C * L / W;
+  constexpr int L = kLanes<R>;
+  constexpr int H = C * L / W;
   constexpr auto lane = [](int i) {
     const int from = (J * L + i) % H * W + (J * L + i) / H;
     return from / L == S ? L + from % L : S == 1 && from < L ? from : i;

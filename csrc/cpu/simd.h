@@ -25,13 +25,17 @@
 namespace pdconv::cpu {
 
 #if defined(__AVX512F__)
-constexpr int kVectorBytes = 64, kRegisters = 32;
+constexpr int kVectorBytes = 64;
+constexpr int kRegisters = 32;
 #elif defined(__AVX2__)
-constexpr int kVectorBytes = 32, kRegisters = 16;
+constexpr int kVectorBytes = 32;
+constexpr int kRegisters = 16;
 #elif defined(__aarch64__)
-constexpr int kVectorBytes = 16, kRegisters = 32;
+constexpr int kVectorBytes = 16;
+constexpr int kRegisters = 32;
 #else
-constexpr int kVectorBytes = 16, kRegisters = 16;
+constexpr int kVectorBytes = 16;
+constexpr int kRegisters = 16;
 #endif
 
 struct Half {
@@ -137,7 +141,8 @@ PDCONV_INLINE Vec<RealOf<T>> widen(Stored<T> v) {
 #elif defined(__aarch64__)
     return __builtin_convertvector((VectorOf<__fp16, 4>::type)v, Vec<float>);
 #else
-    const Words bits = __builtin_convertvector(v, Words), rest = bits & 0x7fff;
+    const Words bits = __builtin_convertvector(v, Words);
+    const Words rest = bits & 0x7fff;
     const Words normal = (rest << 13) + (112 << 23);
     const Words tiny = (Words)(__builtin_convertvector(rest, Vec<float>) * 0x1p-24f);
     const Words magnitude = rest >= 0x7c00 ? normal | 0x7f800000 : rest < 0x400 ? tiny : normal;
@@ -166,7 +171,8 @@ PDCONV_INLINE Stored<T> narrow(Vec<RealOf<T>> v) {
     std::memcpy(&result, &packed, sizeof result);
     return result;
 #else
-    const Words bits = (Words)v, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    const Words bits = (Words)v;
+    const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     return __builtin_convertvector(v == v ? rounded : Words{} + 0x7fc0, Shorts);
 #endif
   } else if constexpr (std::is_same_v<T, Half>) {
@@ -177,7 +183,8 @@ PDCONV_INLINE Stored<T> narrow(Vec<RealOf<T>> v) {
 #elif defined(__aarch64__)
     return (Shorts) __builtin_convertvector(v, VectorOf<__fp16, 4>::type);
 #else
-    const Words bits = (Words)v, rest = bits & 0x7fffffff;
+    const Words bits = (Words)v;
+    const Words rest = bits & 0x7fffffff;
     const Words normal = (rest - (112 << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
     const Words tiny = (Words)((Vec<float>)rest + 0.5f) - 0x3f000000;
     const Words huge = rest > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
@@ -279,7 +286,8 @@ PDCONV_INLINE void store(T* target, Vec<RealOf<T>> v, int count) {
   for (int piece = kLanes<RealOf<T>> / 2; piece > 0; piece /= 2) {
     if (!(count & piece)) continue;
     std::memcpy(static_cast<void*>(target), from, piece * sizeof(T));
-    target += piece, from += piece;
+    target += piece;
+    from += piece;
   }
 #endif
 }

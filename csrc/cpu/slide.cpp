@@ -15,18 +15,29 @@ PDCONV_INLINE void slide(const Strip<T>& strip, const Lanes (&all_masks)[3],
                          const Vec<RealOf<T>>* all_weights, Vec<RealOf<T>>* all_sums, Body& body) {
   using V = Vec<RealOf<T>>;
   const Lanes masks[3] = {all_masks[0], all_masks[1], all_masks[2]};
-  Held<9, V> weights(all_weights), sums(Products ? all_sums : all_weights);
-  const Index step = strip.step, across[3] = {strip.across[0], 0, strip.across[2]};
-  const Index ahead = Totals ? strip.ahead : 0, lead = ahead + std::max(across[2], step) - 2 * step;
+  Held<9, V> weights(all_weights);
+  Held<9, V> sums(Products ? all_sums : all_weights);
+  const Index step = strip.step;
+  const Index across[3] = {strip.across[0], 0, strip.across[2]};
+  const Index ahead = Totals ? strip.ahead : 0;
+  const Index lead = ahead + std::max(across[2], step) - 2 * step;
   const T* line = strip.centre - step;
   Cursor<T> x;
   if constexpr (Products) x = body.at.x;
-  V totals[3] = {}, inputs[3] = {};  // of the windows of which the line is the first, and so on
+  // Of the windows of which the line is the first, and so on.
+  V totals[3] = {};
+  V inputs[3] = {};
   const auto visit = [&](int first, int end, bool present) PDCONV_INLINE_LAMBDA {
-    totals[2] = totals[1], totals[1] = totals[0], totals[0] = body.start;
+    totals[2] = totals[1];
+    totals[1] = totals[0];
+    totals[0] = body.start;
     if constexpr (Products) {
-      inputs[2] = inputs[1], inputs[1] = inputs[0];
-      if (first == 0) inputs[0] = body.input(x.data, masks[1]), x.data += x.step;
+      inputs[2] = inputs[1];
+      inputs[1] = inputs[0];
+      if (first == 0) {
+        inputs[0] = body.input(x.data, masks[1]);
+        x.data += x.step;
+      }
     }
     PDCONV_UNROLL
     for (int j = 0; j < 3; ++j) {
@@ -41,7 +52,10 @@ PDCONV_INLINE void slide(const Strip<T>& strip, const Lanes (&all_masks)[3],
     }
     line += step;
     if (!Totals || end < 3) return;
-    if (ahead) prefetch(line, lead), body.prefetch_ahead(ahead);
+    if (ahead) {
+      prefetch(line, lead);
+      body.prefetch_ahead(ahead);
+    }
     body.finish(totals[2], masks[1]);
   };
   visit(0, 1, strip.has_before);
@@ -103,7 +117,8 @@ TapOrder::TapOrder(const Stencil& stencil, int chosen, int sign, bool downward)
   bool left[kMaxTaps];
   for (int k = 0; k < stencil.count; ++k) left[k] = chosen < 0 || stencil.readers[k] >> branch & 1;
   const Reach reach(stencil);
-  const Tap low = reach.low, high = reach.high;
+  const Tap low = reach.low;
+  const Tap high = reach.high;
   centre = {(low.t + high.t) / 2, (low.y + high.y) / 2, (low.x + high.x) / 2};
   along = downward || low.x == high.x ? Tap{0, 1, 0} : Tap{0, 0, 1};
   across = low.t != high.t ? Tap{1, 0, 0} : Tap{0, along.x, along.y};
@@ -115,7 +130,8 @@ TapOrder::TapOrder(const Stencil& stencil, int chosen, int sign, bool downward)
     for (int k = 0; k < stencil.count; ++k) {
       const Tap tap = stencil.taps[k];
       const Tap offset = {tap.t - centre.t, tap.y - centre.y, tap.x - centre.x};
-      const Index i = dot(offset, along), j = dot(offset, across);
+      const Index i = dot(offset, along);
+      const Index j = dot(offset, across);
       if (left[k] && on_grid(i) && on_grid(j) && dot(offset, offset) == i * i + j * j)
         grid[4 + direction * (3 * i + j) / d] = k;
     }
@@ -123,7 +139,8 @@ TapOrder::TapOrder(const Stencil& stencil, int chosen, int sign, bool downward)
     std::for_each(grid, grid + 9, [&](int k) {
       if (k >= 0) left[k] = false;
     });
-    dilations[grids++] = d, count += 9;
+    dilations[grids++] = d;
+    count += 9;
   }
   for (int k = 0; k < stencil.count; ++k) {
     if (left[k]) index[count++] = k;

@@ -10,12 +10,18 @@ namespace pdconv::cpu {
 // A branch's taps, with those first that make 3x3 grids about one centre, such as radial's two.
 // A grid's nine run along `across` first, and then `along` the axis that it slides on.
 struct TapOrder {
-  static constexpr int kMostGrids = 2, kMost = kMaxTaps + 9 * kMostGrids;
+  static constexpr int kMostGrids = 2;
+  static constexpr int kMost = kMaxTaps + 9 * kMostGrids;
 
-  int branch, direction, count = 0;
+  int branch;
+  int direction;
+  int count = 0;
   int index[kMost];  // in the stencil; -1 for a grid's missing centre
-  int grids = 0, dilations[kMostGrids] = {};
-  Tap centre = {}, along = {}, across = {};
+  int grids = 0;
+  int dilations[kMostGrids] = {};
+  Tap centre = {};
+  Tap along = {};
+  Tap across = {};
 
   // `chosen` is a branch, or -1 for all taps. `sign` is -1 to go against them. Grids slide along
   // a row or, if they do not extend that way or `downward` is set, down the rows.
@@ -29,7 +35,8 @@ struct Strip {
   const T* centre;
   Index count, step, across[3];
   LaneMask<RealOf<T>> masks[3] = {};
-  bool has_before = true, has_after = true;
+  bool has_before = true;
+  bool has_after = true;
   Index ahead = 0;  // if not 0, each access also prefetches this many elements further on
 };
 

@@ -7,7 +7,8 @@
 namespace pdconv::cpu {
 
 inline bool suits_strips(const Stencil& stencil, const TapOrder& order) {
-  const Tap centre = order.centre, shrink = stencil.shrink;
+  const Tap centre = order.centre;
+  const Tap shrink = stencil.shrink;
   const bool moved = centre.t | centre.y | centre.x | shrink.t | shrink.y | shrink.x;
   return order.count == 9 * order.grids && !order.across.t && !is_strided(stencil) && !moved;
 }
@@ -19,7 +20,9 @@ class Strips {
   static constexpr int L = kLanes<R>;
   // Each strip has a fixed cost. But where neighbouring strips share cache lines, a long one has
   // pushed them out of the first cache before the next comes.
-  static constexpr Index kLongestAligned = 320, kLongestSharing = 80, kBytesAhead = 8192;
+  static constexpr Index kLongestAligned = 320;
+  static constexpr Index kLongestSharing = 80;
+  static constexpr Index kBytesAhead = 8192;
 
  public:
   Strips(Lanes lanes, const View& source, const TapOrder& order, bool prefetch)
@@ -68,7 +71,8 @@ class Strips {
     strip.step = d * source_.stride[axis];
     for (Index first = range.begin; first < std::min(range.begin + d, range.end); ++first) {
       strip.count = d == 1 ? range.size() : ceil_div(range.end - first, d);
-      strip.has_before = first >= d, strip.has_after = first + strip.count * d < source_.size[axis];
+      strip.has_before = first >= d;
+      strip.has_after = first + strip.count * d < source_.size[axis];
       body(first);
     }
   }
@@ -80,26 +84,32 @@ class Strips {
 
   template <class Visit>
   PDCONV_INLINE void by_pixels(const Box& box, Index t, Visit&& visit) const {
-    const Axis along = downward_ ? kRow : kColumn, across = downward_ ? kColumn : kRow;
+    const Axis along = downward_ ? kRow : kColumn;
+    const Axis across = downward_ ? kColumn : kRow;
     const Range runs = downward_ ? box.rows : box.columns;
     const Index length = piece(runs);
     Strip<T> strip{};
     const Index lead = ahead((downward_ ? length : 1) * source_.stride[kRow]);
     const auto cover_piece = [&](Index line, Index begin, int grid) PDCONV_INLINE_LAMBDA {
-      const Index d = order_.dilations[grid], gap = d * source_.stride[across];
+      const Index d = order_.dilations[grid];
+      const Index gap = d * source_.stride[across];
       strip.ahead = grid == 0 ? lead : 0;
-      const bool before = line >= d, after = line + d < source_.size[across];
-      strip.across[0] = -gap * before, strip.across[2] = gap * after;
+      const bool before = line >= d;
+      const bool after = line + d < source_.size[across];
+      strip.across[0] = -gap * before;
+      strip.across[2] = gap * after;
       const auto use_lanes = [&](int lanes) PDCONV_INLINE_LAMBDA {
-        strip.masks[0] = {0, lanes * before}, strip.masks[2] = {0, lanes * after};
+        strip.masks[0] = {0, lanes * before};
+        strip.masks[2] = {0, lanes * after};
         strip.masks[1] = {0, lanes};
       };
       interleave(strip, {begin, std::min(begin + length, runs.end)}, along, d,
                  [&](Index first) PDCONV_INLINE_LAMBDA {
-                   const Index y = downward_ ? first : line, x = downward_ ? line : first;
+                   const Index y = downward_ ? first : line;
+                   const Index x = downward_ ? line : first;
                    use_lanes(L);
-                   for (Index c = box.channels.begin, group = 0; c < box.channels.end;
-                        c += L, ++group) {
+                   Index group = 0;
+                   for (Index c = box.channels.begin; c < box.channels.end; c += L, ++group) {
                      if (c + L > box.channels.end)
                        use_lanes(static_cast<int>(box.channels.end - c));
                      visit(strip, Start{box.n, c, t, y, x, along, d, grid}, group);
@@ -107,7 +117,8 @@ class Strips {
                  });
     };
     // Rows are outermost either way.
-    const Index row_step = downward_ ? length : 1, column_step = downward_ ? 1 : length;
+    const Index row_step = downward_ ? length : 1;
+    const Index column_step = downward_ ? 1 : length;
     for (Index y = box.rows.begin; y < box.rows.end; y += row_step) {
       for (Index x = box.columns.begin; x < box.columns.end; x += column_step) {
         for (int grid = 0; grid < order_.grids; ++grid)
@@ -118,7 +129,8 @@ class Strips {
 
   template <class Visit>
   PDCONV_INLINE void by_planes(const Box& box, Index t, Visit&& visit) const {
-    const Index length = piece(box.rows), lead = ahead(length * source_.stride[kRow]);
+    const Index length = piece(box.rows);
+    const Index lead = ahead(length * source_.stride[kRow]);
     const auto inside = [&](Index x) {
       const Range lanes = Range{-x, source_.size[kColumn] - x}.within(L);
       return LaneMask<R>{static_cast<int>(lanes.begin), static_cast<int>(lanes.end)};
@@ -129,11 +141,15 @@ class Strips {
       for (Index y = box.rows.begin; y < box.rows.end; y += length) {
         for (int grid = 0; grid < order_.grids; ++grid) {
           const Index d = order_.dilations[grid];
-          strip.across[0] = -d, strip.across[2] = d, strip.ahead = grid == 0 ? lead : 0;
+          strip.across[0] = -d;
+          strip.across[2] = d;
+          strip.ahead = grid == 0 ? lead : 0;
           interleave(strip, {y, std::min(y + length, box.rows.end)}, kRow, d,
                      [&](Index first) PDCONV_INLINE_LAMBDA {
                        for (Index x = box.columns.begin; x < box.columns.end; x += L) {
-                         strip.masks[0] = inside(x - d), strip.masks[1] = inside(x),
+                         strip.masks[0] = inside(x - d);
+                         strip.masks[1] = inside(x);
+
                          strip.masks[2] = inside(x + d);
                          visit(strip, Start{box.n, c, t, first, x, kRow, d, grid},
                                c - box.channels.begin);
@@ -171,7 +187,8 @@ class Groups {
   }
 
   void prepare(Range channels) {
-    held_ = channels, count_ = 0;
+    held_ = channels;
+    count_ = 0;
     states_ = scratch_.reserve<GroupState<R>>(
         ceil_div(channels.size(), lanes_ == Lanes::kChannels ? kLanes<R> : 1));
     for_each_group<R>(lanes_, channels, [&](const Group<R>& group) {

@@ -41,14 +41,16 @@ template <class R, int K, bool Products, class Body, class Start>
 PDCONV_INLINE void gather(const Sweep sweep, const Taps<R>& taps, int first, const Cursor<R> in,
                           Vec<R>* all_sums, Body& body, Start&& start) {
   Held<K, Index> offsets(taps.offsets + first);
-  Held<K, Vec<R>> weights(taps.weights + first), sums((Products ? all_sums : taps.weights) + first);
+  Held<K, Vec<R>> weights(taps.weights + first);
+  Held<K, Vec<R>> sums((Products ? all_sums : taps.weights) + first);
   const LaneMask<R> last{0, sweep.last_lanes};
   for_each_run(sweep, (1 + Products) * (K + 2), [&](Index row) PDCONV_INLINE_LAMBDA {
     const R* source = in.at({row}).data;
     start(row);
     along_run(sweep, last, [&](const auto& lanes) PDCONV_INLINE_LAMBDA {
       // Two chains halve the latency that the processor must look past.
-      Vec<R> totals[2] = {body.start, -Vec<R>{}}, input = {};
+      Vec<R> totals[2] = {body.start, -Vec<R>{}};
+      Vec<R> input = {};
       if constexpr (Products) input = body.input(body.at.x.data, lanes);
       PDCONV_UNROLL
       for (int k = 0; k < K; ++k) {
@@ -90,11 +92,13 @@ PDCONV_INLINE int slide_grids(const Sweep& sweep, const Taps<R>& taps, Cursor<R>
                               Body&& body) {
   const TapOrder& order = taps.order;
   const bool downward = order.along.y;
-  const Index step = downward ? in.row : in.step, lines = downward ? sweep.vectors : sweep.rows;
+  const Index step = downward ? in.row : in.step;
+  const Index lines = downward ? sweep.vectors : sweep.rows;
   const int length = static_cast<int>(downward ? sweep.rows : sweep.vectors);
   if (!order.grids || taps.offsets[7] - taps.offsets[4] != order.dilations[0] * step) return 0;
   if (length < kShortestStrip * order.dilations[order.grids - 1]) return 0;
-  const LaneMask<R> usual{0, sweep.lanes}, last{0, sweep.last_lanes};
+  const LaneMask<R> usual{0, sweep.lanes};
+  const LaneMask<R> last{0, sweep.last_lanes};
   Strip<R> strip{nullptr, 0, 0, {}, {usual, usual, usual}};
   for_each_run({lines, length, 0, 0}, order.grids * work, [&](Index line) {
     if (line + 1 == lines) std::fill_n(strip.masks, 3, last);
@@ -102,7 +106,8 @@ PDCONV_INLINE int slide_grids(const Sweep& sweep, const Taps<R>& taps, Cursor<R>
       const Index* offsets = taps.offsets + 9 * grid;
       const int dilation = order.dilations[grid];
       strip.step = dilation * step;
-      strip.across[0] = offsets[3] - offsets[4], strip.across[2] = offsets[5] - offsets[4];
+      strip.across[0] = offsets[3] - offsets[4];
+      strip.across[2] = offsets[5] - offsets[4];
       for (int first = 0; first < dilation; ++first) {
         const Place place{line, first, dilation, downward};
         strip.centre = in.at(place).data + offsets[4];
@@ -118,7 +123,8 @@ template <class R, class Term>
 PDCONV_INLINE Vec<R> sum_terms(const Sweep sweep, Cursor<R> in, Term&& term) {
   // Four sums hide the latency of an addition.
   Vec<R> sums[4] = {};
-  const LaneMask<R> lanes{0, sweep.lanes}, last{0, sweep.last_lanes};
+  const LaneMask<R> lanes{0, sweep.lanes};
+  const LaneMask<R> last{0, sweep.last_lanes};
   for_each_run(sweep, 2, [&](Index row) PDCONV_INLINE_LAMBDA {
     const R* source = in.at({row}).data;
     const auto add = [&](Vec<R>& total, const LaneMask<R>& mask) PDCONV_INLINE_LAMBDA {
@@ -181,7 +187,8 @@ void assign(const Sweep& sweep, Cursor<R> in, Cursor<R> out) {
     R* target = out.at({row}).data;
     along_run(sweep, last, [&](const auto& lanes) PDCONV_INLINE_LAMBDA {
       store(target, in.data ? load(source, lanes) : Vec<R>{}, lanes);
-      source += in.step, target += out.step;
+      source += in.step;
+      target += out.step;
     });
   });
 }

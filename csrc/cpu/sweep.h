@@ -19,7 +19,8 @@ struct Group {
   int channels;
 
   Sweep sweep(const Box& box) const {
-    const Index rows = box.rows.size(), columns = box.columns.size();
+    const Index rows = box.rows.size();
+    const Index columns = box.columns.size();
     if (lanes == Lanes::kChannels) return {rows, columns, channels, channels};
     const Index vectors = ceil_div(columns, kLanes<R>);
     return {rows, vectors, kLanes<R>, static_cast<int>(columns - (vectors - 1) * kLanes<R>)};

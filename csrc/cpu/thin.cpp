@@ -68,7 +68,8 @@ void gate(const Tile<R>& grad, const Tile<R>& relu_out) {
 template <class R>
 void forward(int threads, const Stencil& stencil, const View& x, const View& weight,
              const View& bias, const View& residual, bool relu_input, bool relu, const View& out) {
-  const Index inputs = weight.size[1], taps = stencil.count;
+  const Index inputs = weight.size[1];
+  const Index taps = stencil.count;
   const Grouping grouping{inputs, weight.size[0] * inputs / x.size[kChannel]};
   const Tiling tiling = thin_tiling<R>(threads, stencil, out, x, grouping);
   const std::vector<Phase> phases =
@@ -95,14 +96,20 @@ void forward(int threads, const Stencil& stencil, const View& x, const View& wei
         }
         grouping.for_each_group(channels, box.channels, [&](Range sources, Range results) {
           Product<R> p;
-          p.rows = results.size(), p.columns = run_length(in, box), p.depth = sources.size();
+          p.rows = results.size();
+          p.columns = run_length(in, box);
+          p.depth = sources.size();
           p.a = weight.at<R>(results.begin, sources.begin % inputs);
-          p.a_row = inputs * taps, p.a_depth = taps;
-          p.b_depth = in.channel, p.c_row = p.addend_row = result.channel;
-          p.terms = terms, p.term_count = count;
+          p.a_row = inputs * taps;
+          p.a_depth = taps;
+          p.b_depth = in.channel;
+          p.c_row = result.channel;
+          p.terms = terms;
+          p.term_count = count;
           for (Index t = box.frames.begin; t < box.frames.end; ++t) {
             p.b = in.plane(sources.begin).data + (t - box.frames.begin) * in.frame;
-            p.addend = p.c = result.plane(results.begin).at(t, box.rows.begin, box.columns.begin);
+            p.c = result.plane(results.begin).at(t, box.rows.begin, box.columns.begin);
+            p.add_to_c();
             multiply(p);
           }
         });
@@ -128,7 +135,9 @@ void backward(int threads, const Phase& phase, const View& grad, const View& x, 
               bool relu_input, const View& relu_out, const View& grad_x, const View& grad_weight,
               const View& grad_bias) {
   const Stencil& stencil = phase.stencil;
-  const Index outputs = weight.size[0], inputs = weight.size[1], pairs = outputs * inputs;
+  const Index outputs = weight.size[0];
+  const Index inputs = weight.size[1];
+  const Index pairs = outputs * inputs;
   const Grouping grouping{pairs / x.size[kChannel], inputs};
   const View by_pair{
       weight.data, weight.dtype, {pairs, stencil.count, 1, 1, 1}, {stencil.count, 1}};
@@ -149,10 +158,12 @@ void backward(int threads, const Phase& phase, const View& grad, const View& x, 
       load_tile(x, in, {false, nullptr, nullptr, relu_input});
       if (result) clear_tile(result);
       Box run = box;
-      run.rows.end = run.rows.begin + 1, run.columns.end = run.columns.begin + run_length(in, box);
+      run.rows.end = run.rows.begin + 1;
+      run.columns.end = run.columns.begin + run_length(in, box);
       const auto visit = [&](const Tile<R>& g, Index o, Index c) {
         const Group<R> pair{Lanes::kColumns, o * inputs + c % inputs, 1};
-        const Group<R> from{Lanes::kColumns, o, 1}, to{Lanes::kColumns, c, 1};
+        const Group<R> from{Lanes::kColumns, o, 1};
+        const Group<R> to{Lanes::kColumns, c, 1};
         const Taps<R> taps(stencil, order, g, pair, weights);
         Sums<R> sums(order.count, {});
         for (Index t = padded.frames.begin; t < padded.frames.end; ++t) {

@@ -28,7 +28,8 @@ class Costs {
 
   // Given what one tap of one group costs: for a vector along columns, and for a pixel.
   bool columns_win(double vector, double pixel) const {
-    const Index rows = x_.size[kRow], columns = x_.size[kColumn];
+    const Index rows = x_.size[kRow];
+    const Index columns = x_.size[kColumn];
     const Index stride = std::max(stencil_.stride_y, stencil_.stride_x);
     if (std::min(inputs, outputs) >= lanes || stride > std::min<Index>({2, rows, columns}))
       return false;
@@ -40,7 +41,8 @@ class Costs {
 
  private:
   void add_copy(const View& view, int stride_y, int stride_x) {
-    const Index channels = view.size[kChannel], pixels = stride_y * stride_x;
+    const Index channels = view.size[kChannel];
+    const Index pixels = stride_y * stride_x;
     const double transposition = pixels * ceil_div(channels, lanes) * lanes / 6.0;
     along_columns_ += (stride_x > 1 ? 8.0 : 3.0) * pixels * channels / lanes;
     if (view.stride[kColumn] == 1) {
@@ -52,7 +54,8 @@ class Costs {
 
   const Stencil& stencil_;
   const View& x_;
-  double along_columns_ = 0, along_channels_ = 0;
+  double along_columns_ = 0;
+  double along_channels_ = 0;
 };
 
 }  // namespace

@@ -32,14 +32,18 @@ template <bool Load, class T, class R>
 void move_transposed(const Patch<T, R>& p) {
   constexpr int L = kLanes<R>;
   const bool joined = p.columns == 1 ? p.row_stride == 1 : p.row_stride == p.columns;
-  const Index runs = joined ? 1 : p.rows, length = joined ? p.rows * p.columns : p.columns;
-  const Index channel_stride = p.channel_stride, columns = p.columns, pixel = p.pixel;
+  const Index runs = joined ? 1 : p.rows;
+  const Index length = joined ? p.rows * p.columns : p.columns;
+  const Index channel_stride = p.channel_stride;
+  const Index columns = p.columns;
+  const Index pixel = p.pixel;
   const Index wrap = p.row - columns * pixel;
   for (Index c = 0; c < p.channels; c += L) {
     const int channels = static_cast<int>(std::min<Index>(L, p.channels - c));
     for (Index run = 0; run < runs; ++run) {
       T* tensor = p.tensor + c * channel_stride + run * p.row_stride;
-      Index place = c + run * p.row, column = 0;
+      Index place = c + run * p.row;
+      Index column = 0;
       for (Index i = 0; i < length; i += L) {
         const int count = static_cast<int>(std::min<Index>(L, length - i));
         Vec<R> square[L];
@@ -55,7 +59,10 @@ void move_transposed(const Patch<T, R>& p) {
           if (j < count) {
             Load ? store(p.tile + place, square[j]) : void(square[j] = load(p.tile + place));
             place += pixel;
-            if (++column == columns) column = 0, place += wrap;
+            if (++column == columns) {
+              column = 0;
+              place += wrap;
+            }
           } else if (!Load) {
             square[j] = Vec<R>{};
           }
@@ -97,7 +104,8 @@ void move(const Patch<T, R> p) {
   const bool planar = p.column_stride == 1 || (p.columns == 1 && p.row_stride == 1);
   if (p.channel_stride == 1 || p.channels == 1) {
     const bool gapless = p.pixel == p.channels && p.column_stride == p.pixel;
-    const Index runs = gapless ? 1 : p.columns, length = p.channels * (gapless ? p.columns : 1);
+    const Index runs = gapless ? 1 : p.columns;
+    const Index length = p.channels * (gapless ? p.columns : 1);
     for_each_row(p, [&](T* tensor, R* tile) PDCONV_INLINE_LAMBDA {
       Load ? copy_runs<true>(tensor, p.column_stride, tile, p.pixel, runs, length)
            : copy_runs<false>(tile, p.pixel, tensor, p.column_stride, runs, length);
@@ -129,7 +137,8 @@ template <bool Load, class R>
 void move_frame(const View& view, const Tile<R>& tile, const Box& box, Index t, Index source) {
   with_storage_type<R>(view.dtype, [&](auto element) {
     using T = decltype(element);
-    const Index y = box.rows.begin, x = box.columns.begin;
+    const Index y = box.rows.begin;
+    const Index x = box.columns.begin;
     const Patch<T, R> patch{view.at<T>(box.n, box.channels.begin, source, y, x),
                             view.stride[kChannel],
                             view.stride[kRow],
@@ -147,7 +156,9 @@ void move_frame(const View& view, const Tile<R>& tile, const Box& box, Index t, 
 template <class R, class Change>
 PDCONV_INLINE void change_frame(const Tile<R>& tile, const Box& box, Index t, Change&& change) {
   constexpr int L = kLanes<R>;
-  const Index channels = box.channels.size(), columns = box.columns.size(), pixel = tile.pixel;
+  const Index channels = box.channels.size();
+  const Index columns = box.columns.size();
+  const Index pixel = tile.pixel;
   for (Index y = box.rows.begin; y < box.rows.end; ++y) {
     R* values = tile.at(t, y, box.columns.begin);
     if (pixel < L) {
@@ -166,8 +177,8 @@ PDCONV_INLINE void change_frame(const Tile<R>& tile, const Box& box, Index t, Ch
 template <class R>
 void apply_prologue(const Tile<R>& tile, const Box& box, Index t, const Prologue<R>& prologue) {
   if (prologue.scale) {
-    const R *scale = prologue.scale + box.channels.begin,
-            *shift = prologue.shift + box.channels.begin;
+    const R* scale = prologue.scale + box.channels.begin;
+    const R* shift = prologue.shift + box.channels.begin;
     change_frame(tile, box, t, [=](Vec<R> v, Index c) {
       return c < 0 ? v * *scale + *shift : v * load(scale + c) + load(shift + c);
     });
@@ -184,7 +195,8 @@ void clear_around(const Tile<R>& tile, const Box& inside, Index t) {
   R* row = tile.at(t, box.rows.begin, box.columns.begin);
   for (Index y = box.rows.begin; y < box.rows.end; ++y, row += tile.row) {
     if (inside.rows.contains(y)) {
-      zero(row, left), zero(row + right, tile.row - right);
+      zero(row, left);
+      zero(row + right, tile.row - right);
     } else {
       zero(row, tile.row);
     }

@@ -15,7 +15,9 @@ enum class Lanes { kChannels, kColumns };
 template <class R>
 struct Tile {
   R* data = nullptr;  // the box's first element
-  Index frame = 0, row = 0, pixel = 0;
+  Index frame = 0;
+  Index row = 0;
+  Index pixel = 0;
   Box box;
   Index channel = 1;
   Lanes lanes = Lanes::kChannels;
@@ -67,13 +69,15 @@ class Scratch {
 
   template <class R>
   Tile<R> tile(const Box& box, Index pixel) {
-    const Index row = box.columns.size() * pixel, frame = row * box.rows.size();
+    const Index row = box.columns.size() * pixel;
+    const Index frame = row * box.rows.size();
     return {reserve<R>(frame * box.frames.size()), frame, row, pixel, box};
   }
 
   template <class R>
   Tile<R> planes(const Box& box, Index row) {
-    const Index frame = row * box.rows.size(), plane = pitch_for<R>(frame * box.frames.size());
+    const Index frame = row * box.rows.size();
+    const Index plane = pitch_for<R>(frame * box.frames.size());
     return {reserve<R>(plane * box.channels.size()), frame, row, 1, box, plane, Lanes::kColumns};
   }
 
@@ -144,13 +148,13 @@ class Window {
 
   // An absent tensor gives an absent tile.
   Tile<R> open(const Box& box) {
-    if (!view_) return tile_ = {};
+    if (!view_) return {};
     if (!direct_) return tile_ = spare(box, true);
     R* data =
         view_.at<R>(box.n, box.channels.begin, box.frames.begin, box.rows.begin, box.columns.begin);
     const bool planar = lanes_ == Lanes::kColumns;
-    const Index pixel = planar ? 1 : view_.stride[kColumn],
-                channel = planar ? view_.stride[kChannel] : 1;
+    const Index pixel = planar ? 1 : view_.stride[kColumn];
+    const Index channel = planar ? view_.stride[kChannel] : 1;
     return tile_ = {data, view_.stride[kTime], view_.stride[kRow], pixel, box, channel, lanes_};
   }
 

@@ -44,7 +44,8 @@ Tiling::Tiling(const View& view, const TileShape& shape, int threads, double cyc
       channels_outermost_(shape.channels_outermost),
       batch_(view.size[kBatch]) {
   for (int axis = 0; axis < 4; ++axis) {
-    steps_[axis] = lengths_[axis] = view.size[kChannel + axis];
+    lengths_[axis] = view.size[kChannel + axis];
+    steps_[axis] = lengths_[axis];
     counts_[axis] = 1;
   }
   steps_[0] = shape.channels;
@@ -65,11 +66,14 @@ Tiling::Tiling(const View& view, const TileShape& shape, int threads, double cyc
     for (int axis = 1; axis < 4; ++axis) {
       const double cost = (halo[axis] + waste[axis]) / steps_[axis];
       // A tile that spills to the next cache is better than one that is nearly all halo.
-      if (steps_[axis] > std::max(multiple[axis], 3 * halo[axis] / 2) && cost < least)
-        best = axis, least = cost;
+      if (steps_[axis] > std::max(multiple[axis], 3 * halo[axis] / 2) && cost < least) {
+        best = axis;
+        least = cost;
+      }
     }
     if (best == 0) break;
-    const Index unit = multiple[best], units = ceil_div(lengths_[best], unit);
+    const Index unit = multiple[best];
+    const Index units = ceil_div(lengths_[best], unit);
     const Index smaller = ceil_div(units, counts_[best] + 1 + counts_[best] / 8);
     counts_[best] = ceil_div(units, std::min(smaller, ceil_div(steps_[best], unit) - 1));
     steps_[best] = ceil_div(units, counts_[best]) * unit;
@@ -81,11 +85,16 @@ Box Tiling::operator[](Index item) const {
   Range ranges[4];
   const auto take = [&](int axis) {
     Index index = 0;
-    if (counts_[axis] > 1) index = item % counts_[axis], item /= counts_[axis];
+    if (counts_[axis] > 1) {
+      index = item % counts_[axis];
+      item /= counts_[axis];
+    }
     ranges[axis] = {index * steps_[axis], std::min((index + 1) * steps_[axis], lengths_[axis])};
   };
   if (!channels_outermost_) take(0);
-  take(3), take(2), take(1);
+  take(3);
+  take(2);
+  take(1);
   if (channels_outermost_) take(0);
   return {item, ranges[0], ranges[1], ranges[2], ranges[3]};
 }

@@ -13,7 +13,8 @@ inline Index dot(const Tap& a, const Tap& b) {
 }
 
 struct Range {
-  Index begin = 0, end = 0;
+  Index begin = 0;
+  Index end = 0;
 
   Index size() const { return end - begin; }
   bool empty() const { return end <= begin; }
@@ -112,7 +113,8 @@ inline bool is_strided(const Stencil& stencil) {
 }
 
 inline bool is_point(const Stencil& stencil) {
-  const Tap tap = stencil.taps[0], shrink = stencil.shrink;
+  const Tap tap = stencil.taps[0];
+  const Tap shrink = stencil.shrink;
   const bool moved = tap.t | tap.y | tap.x | shrink.t | shrink.y | shrink.x;
   return stencil.count == 1 && !is_strided(stencil) && !moved;
 }

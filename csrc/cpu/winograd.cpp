@@ -15,22 +15,34 @@ PDCONV_INLINE void along_both(const V (&in)[N * N], V (&out)[M * M], Transform&&
 
 // The transforms, on values `s` apart.
 constexpr auto kSource = [](const auto* d, auto* v, int s) PDCONV_INLINE_LAMBDA {
-  v[0] = d[0] - d[2 * s], v[s] = d[s] + d[2 * s], v[2 * s] = d[2 * s] - d[s],
+  v[0] = d[0] - d[2 * s];
+  v[s] = d[s] + d[2 * s];
+  v[2 * s] = d[2 * s] - d[s];
+
   v[3 * s] = d[s] - d[3 * s];
 };
 constexpr auto kWeights = [](const auto* w, auto* u, int s) PDCONV_INLINE_LAMBDA {
   const auto ends = w[0] + w[2 * s];
-  u[0] = w[0], u[s] = (ends + w[s]) / 2, u[2 * s] = (ends - w[s]) / 2, u[3 * s] = w[2 * s];
+  u[0] = w[0];
+  u[s] = (ends + w[s]) / 2;
+  u[2 * s] = (ends - w[s]) / 2;
+  u[3 * s] = w[2 * s];
 };
 constexpr auto kWeightsAdjoint = [](const auto* u, auto* w, int s) PDCONV_INLINE_LAMBDA {
   const auto middle = (u[s] + u[2 * s]) / 2;
-  w[0] = u[0] + middle, w[s] = (u[s] - u[2 * s]) / 2, w[2 * s] = middle + u[3 * s];
+  w[0] = u[0] + middle;
+  w[s] = (u[s] - u[2 * s]) / 2;
+  w[2 * s] = middle + u[3 * s];
 };
 constexpr auto kResult = [](const auto* m, auto* y, int s) PDCONV_INLINE_LAMBDA {
-  y[0] = m[0] + (m[s] + m[2 * s]), y[s] = (m[s] - m[2 * s]) - m[3 * s];
+  y[0] = m[0] + (m[s] + m[2 * s]);
+  y[s] = (m[s] - m[2 * s]) - m[3 * s];
 };
 constexpr auto kResultAdjoint = [](const auto* y, auto* m, int s) PDCONV_INLINE_LAMBDA {
-  m[0] = y[0], m[s] = y[0] + y[s], m[2 * s] = y[0] - y[s], m[3 * s] = -y[s];
+  m[0] = y[0];
+  m[s] = y[0] + y[s];
+  m[2 * s] = y[0] - y[s];
+  m[3 * s] = -y[s];
 };
 
 template <class R>
@@ -53,19 +65,21 @@ std::optional<Square> Square::of(const Stencil& stencil, int direction, const Vi
                                  const View& weight, Index groups) {
   if (is_strided(stencil)) return {};
   const Reach reach(stencil);
-  const Tap halo = reach.halo(), low = reach.low;
+  const Tap halo = reach.halo();
+  const Tap low = reach.low;
   const Tap centre = {low.t + halo.t / 2, low.y + halo.y / 2, low.x + halo.x / 2};
   const int d = std::max({halo.t, halo.y, halo.x}) / 2;
-  const Tap down = halo.t ? Tap{1, 0, 0} : Tap{0, 1, 0},
-            right = halo.x ? Tap{0, 0, 1} : Tap{0, 1, 0};
+  const Tap down = halo.t ? Tap{1, 0, 0} : Tap{0, 1, 0};
+  const Tap right = halo.x ? Tap{0, 0, 1} : Tap{0, 1, 0};
   const bool even = dot(halo, down) == 2 * d && dot(halo, right) == 2 * d;
   if (d == 0 || !even || halo.t + halo.y + halo.x != 4 * d) return {};
   Square square{scaled(centre, direction), scaled(down, d), scaled(right, d), {}};
   std::fill_n(square.index, 9, -1);
   for (int k = 0; k < stencil.count; ++k) {
-    const Tap tap = stencil.taps[k],
-              offset = {tap.t - centre.t, tap.y - centre.y, tap.x - centre.x};
-    const Index row = dot(offset, down), column = dot(offset, right);
+    const Tap tap = stencil.taps[k];
+    const Tap offset = {tap.t - centre.t, tap.y - centre.y, tap.x - centre.x};
+    const Index row = dot(offset, down);
+    const Index column = dot(offset, right);
     int& place = square.index[4 + direction * (3 * (row / d) + column / d)];
     if (row % d || column % d || place >= 0) return {};
     place = k;
@@ -91,7 +105,8 @@ Box Square::covering(Box box) const {
 template <class R>
 void transform_weights(const Square& square, const Matrices<R>& weights,
                        const Matrices<R>& transformed, int threads) {
-  const Index size = weights.matrix_size(), vectors = size / kLanes<R>;
+  const Index size = weights.matrix_size();
+  const Index vectors = size / kLanes<R>;
   parallel_parts(
       useful_threads(threads, 40.0 * vectors), vectors, [&](int, Index begin, Index end) {
         for (Index i = begin * kLanes<R>; i < end * kLanes<R>; i += kLanes<R>) {
@@ -150,7 +165,8 @@ void Winograd<R>::run(const Tile<R>& source, const Box& box, const Epilogue<R>& 
 template <class R>
 typename Winograd<R>::Planes Winograd<R>::planes(Scratch& scratch, Index channels) const {
   // An odd number of cache lines apart, the 16 planes fall in different sets.
-  const Index pitch = pitch_for<R>(channels), plane = kMostCells * pitch + kCacheLine / sizeof(R);
+  const Index pitch = pitch_for<R>(channels);
+  const Index plane = kMostCells * pitch + kCacheLine / sizeof(R);
   return {scratch.reserve<R>(16 * plane), pitch, plane};
 }
 
@@ -162,10 +178,13 @@ PDCONV_INLINE void Winograd<R>::corners(const Cell& cell, const Tile<R>& tile, c
     return cell.t + step.t < box.frames.end && cell.y + step.y < box.rows.end &&
            cell.x + step.x < box.columns.end;
   };
-  if (!tile) return std::fill_n(places, 4, nullptr), void();
-  const bool below = has(square_.down), beside = has(square_.right);
-  const Index down = tile.offset(square_.down), right = tile.offset(square_.right);
-  R* first = places[0] = tile.at(cell.t, cell.y, cell.x);
+  if (!tile) return void(std::fill_n(places, 4, nullptr));
+  const bool below = has(square_.down);
+  const bool beside = has(square_.right);
+  const Index down = tile.offset(square_.down);
+  const Index right = tile.offset(square_.right);
+  R* first = tile.at(cell.t, cell.y, cell.x);
+  places[0] = first;
   places[1] = beside ? first + right : nullptr;
   places[2] = below ? first + down : nullptr;
   places[3] = below && beside ? first + down + right : nullptr;
@@ -173,9 +192,11 @@ PDCONV_INLINE void Winograd<R>::corners(const Cell& cell, const Tile<R>& tile, c
 
 template <class R>
 void Winograd<R>::transform_source(const Tile<R>& source, const Planes& transformed) const {
-  const Index down = source.offset(square_.down), right = source.offset(square_.right);
+  const Index down = source.offset(square_.down);
+  const Index right = source.offset(square_.right);
   const Index corner = source.offset(square_.centre) - down - right;
-  const Index channels = source.box.channels.size(), plane = transformed.plane;
+  const Index channels = source.box.channels.size();
+  const Index plane = transformed.plane;
   for (int i = 0; i < count_; ++i) {
     const R* window = source.at(cells_[i].t, cells_[i].y, cells_[i].x) + corner;
     R* target = transformed.data + i * transformed.pitch;
@@ -192,16 +213,21 @@ void Winograd<R>::transform_source(const Tile<R>& source, const Planes& transfor
 template <class R>
 void Winograd<R>::convolve(const Planes& transformed, Index depth, const Box& box,
                            const Epilogue<R>& epilogue) {
-  constexpr Index L = kLanes<R>, kMostColumns = 256 / sizeof(R);
+  constexpr Index L = kLanes<R>;
+  constexpr Index kMostColumns = 256 / sizeof(R);
   Product<R> p;
   use_weights(p, weights_, depth, epilogue.out.box.channels.size());
-  const Index channels = p.columns, groups = std::exchange(p.groups, 1);
+  const Index channels = p.columns;
+  const Index groups = std::exchange(p.groups, 1);
   const Index panel = round_up(ceil_div(channels, ceil_div(channels, kMostColumns)), L);
   const Index panels = ceil_div(channels, panel);
   const Planes products = planes(other_, panel);
-  p.rows = count_, p.a_row = transformed.pitch, p.c_row = products.pitch;
+  p.rows = count_;
+  p.a_row = transformed.pitch;
+  p.c_row = products.pitch;
   for (Index item = 0; item < groups * panels; ++item) {
-    const Index group = item / panels, column = item % panels * panel;
+    const Index group = item / panels;
+    const Index column = item % panels * panel;
     p.columns = std::min(panel, channels - column);
     for (int k = 0; k < 16; ++k) {
       p.a = transformed.data + k * transformed.plane + group * p.a_group;
@@ -209,7 +235,8 @@ void Winograd<R>::convolve(const Planes& transformed, Index depth, const Box& bo
       p.c = products.data + k * products.plane;
       multiply(p);
     }
-    const Index first = group * channels + column, end = first + p.columns;
+    const Index first = group * channels + column;
+    const Index end = first + p.columns;
     for (int i = 0; i < count_; ++i) {
       R *out[4], *addend[4], *gate[4];
       corners(cells_[i], epilogue.out, box, out);
@@ -253,7 +280,9 @@ void Winograd<R>::accumulate(const Planes& transformed, Index depth, const Box& 
   }
   Product<R> p;
   p.depth = count_;
-  p.a_row = 1, p.a_depth = spread.pitch, p.b_depth = transformed.pitch;
+  p.a_row = 1;
+  p.a_depth = spread.pitch;
+  p.b_depth = transformed.pitch;
 
   for (int k = 0; k < 16; ++k) {
     p.a = spread.data + k * spread.plane;

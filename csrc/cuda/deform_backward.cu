@@ -60,14 +60,19 @@ static __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? kLeastBlocks
     }
   });
   if (!wants_dots) return;
-  R dy = sample.grad_y(dots), dx = sample.grad_x(dots), scale = sample.grad_mask(dots);
+  R dy = sample.grad_y(dots);
+  R dx = sample.grad_x(dots);
+  R scale = sample.grad_mask(dots);
   for (int flip = (1 << s.team_bits) / 2; flip > 0; flip /= 2) {
     dy += __shfl_xor_sync(kAllLanes, dy, flip);
     dx += __shfl_xor_sync(kAllLanes, dx, flip);
     scale += __shfl_xor_sync(kAllLanes, scale, flip);
   }
   if (s.member() != 0) return;
-  if (grad_offset) s.write(grad_offset, site, 2, 0, dy), s.write(grad_offset, site, 2, 1, dx);
+  if (grad_offset) {
+    s.write(grad_offset, site, 2, 0, dy);
+    s.write(grad_offset, site, 2, 1, dx);
+  }
   if (grad_mask) s.write(grad_mask, site, 1, 0, scale);
 }
 
@@ -75,8 +80,11 @@ static __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? kLeastBlocks
 template <class T, int N>
 static __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     filter_gradient_kernel(Sampler<T> s, const T* grad, unsigned shares, Real<T>* partials) {
-  const unsigned item = blockIdx.x * kThreads + threadIdx.x, packs = s.channels / N;
-  const unsigned c = item % packs * N, tap = item / packs % s.taps, share = item / packs / s.taps;
+  const unsigned item = blockIdx.x * kThreads + threadIdx.x;
+  const unsigned packs = s.channels / N;
+  const unsigned c = item % packs * N;
+  const unsigned tap = item / packs % s.taps;
+  const unsigned share = item / packs / s.taps;
   if (share >= shares) return;
   const unsigned group = c / static_cast<unsigned>(s.offset_group_channels);
   Pack<Real<T>, N> sum = {};

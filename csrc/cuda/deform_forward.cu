@@ -19,7 +19,8 @@ static __global__ void __launch_bounds__(kThreads, kLeastBlocks)
 template <class T, int N>
 static __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     filter_kernel(Sampler<T> s, const Real<T>* taps, const Real<T>* bias, T* out) {
-  const unsigned item = blockIdx.x * kThreads + threadIdx.x, packs = s.channels / N;
+  const unsigned item = blockIdx.x * kThreads + threadIdx.x;
+  const unsigned packs = s.channels / N;
   if (item / packs >= s.chunk_pixels) return;
   const unsigned c = item % packs * N;
   Site site = s.site_at(item / packs, c / static_cast<unsigned>(s.offset_group_channels), 0);

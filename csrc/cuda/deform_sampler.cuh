@@ -8,7 +8,8 @@
 
 namespace pdconv::cuda::deform {
 
-constexpr int kThreads = 128, kPack = 4;
+constexpr int kThreads = 128;
+constexpr int kPack = 4;
 // On a multiprocessor. Left to choose, the assembler spills to fit one block more.
 constexpr int kLeastBlocks = 6;
 
@@ -60,18 +61,22 @@ struct Sampler : DeformShape {
   // Calls `body(channel)` for this thread's packs of the site's channels.
   template <int N, class Body>
   __device__ __forceinline__ void for_own_packs(const Site& site, Body body) const {
-    const unsigned count = offset_group_channels, first = site.group * count;
+    const unsigned count = offset_group_channels;
+    const unsigned first = site.group * count;
 #pragma unroll 1
     for (unsigned c = member() * N; c < count; c += N << team_bits) body(first + c);
   }
 
   __device__ __forceinline__ Site site_at(unsigned pixel, unsigned group, unsigned tap) const {
-    const unsigned image_pixels = pixels, row_pixels = out_width, within = pixel % image_pixels;
+    const unsigned image_pixels = pixels;
+    const unsigned row_pixels = out_width;
+    const unsigned within = pixel % image_pixels;
     return {pixel, pixel / image_pixels, within / row_pixels, within % row_pixels, group, tap};
   }
 
   __device__ __forceinline__ Site site_of(unsigned sample) const {
-    const unsigned groups = offset_groups, window = sample / taps;
+    const unsigned groups = offset_groups;
+    const unsigned window = sample / taps;
     return site_at(window / groups, window % groups, sample % taps);
   }
 
@@ -140,7 +145,8 @@ struct Sampler : DeformShape {
   }
 
   __device__ __forceinline__ Index in_columns(const Site& site, unsigned channel) const {
-    const unsigned count = group_channels, before = channel < count ? 0 : channel / count * count;
+    const unsigned count = group_channels;
+    const unsigned before = channel < count ? 0 : channel / count * count;
     return uint64_t{site.pixel} * (channels * taps) + uint64_t{site.tap} * count +
            uint64_t{before} * unsigned(taps - 1) + channel;
   }

@@ -34,12 +34,15 @@ __global__ void __launch_bounds__(kBlockThreads)
   const Index entry = add_parts(partials, (job.weight_sums() + kExtraSums) * channels, total);
   if (entry < 0) return;
   const Index channel = entry % channels;
-  const int sum = entry / channels, extra = sum - job.weight_sums(), taps = job.stencil.count;
+  const int sum = entry / channels;
+  const int extra = sum - job.weight_sums();
+  const int taps = job.stencil.count;
   const auto write = [&](void* gradient, Index index, Number value) {
     if (gradient) static_cast<Number*>(gradient)[index] = value;
   };
   if (extra < 0) {
-    const int branch = sum / taps, tap = sum % taps;
+    const int branch = sum / taps;
+    const int tap = sum % taps;
     write(grad_weight, (branch * channels + channel) * taps + tap,
           job.reads(branch, tap) ? total[0] : 0);
   } else if (extra == kBiasSum) {

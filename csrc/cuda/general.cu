@@ -16,7 +16,9 @@ __global__ void __launch_bounds__(kBlockThreads, kLeastBlocks)
   const Worker<Number> worker(job, shares);
   if (!worker.active) return;
   const int branch = worker.task;
-  Number gain = 1, mean = 0, base = job.bias ? worker.parameter(job.bias, 0) : 0;
+  Number gain = 1;
+  Number mean = 0;
+  Number base = job.bias ? worker.parameter(job.bias, 0) : 0;
   if (job.moments) {
     mean = worker.parameter(job.moments, branch);
     base = worker.parameter(job.grad_moments, branch) / positions(job.y);
@@ -49,7 +51,8 @@ __global__ void __launch_bounds__(kBlockThreads, kLeastBlocks)
     general_backward(const __grid_constant__ Job job, const __grid_constant__ Shares shares,
                      Number* partials) {
   const Worker<Number> worker(job, shares);
-  const int branch = worker.task % job.branches, first_tap = worker.task / job.branches * kTapGroup;
+  const int branch = worker.task % job.branches;
+  const int first_tap = worker.task / job.branches * kTapGroup;
   int first_sum = branch * job.stencil.count + first_tap;
   int count = min(kTapGroup, job.stencil.count - first_tap);
   Number sums[kTapGroup] = {};

@@ -63,12 +63,14 @@ struct Worker {
   Index channel, part, parts;
   int task;
   bool active;
-  Number scale = 1, shift = 0;
+  Number scale = 1;
+  Number shift = 0;
 
   __device__ __forceinline__ Worker(const Job& job, const Shares& shares)
       : job(job), tap_offsets(shares.tap_offsets) {
     const int thread = threadIdx.x;
-    const unsigned groups = shares.groups, turn = blockIdx.x / groups;
+    const unsigned groups = shares.groups;
+    const unsigned turn = blockIdx.x / groups;
     team = {thread % shares.lanes, shares.lanes, thread / shares.lanes,
             kBlockThreads / shares.lanes};
     channel = Index{blockIdx.x % groups} * shares.lanes + team.index;
@@ -127,7 +129,8 @@ struct Worker {
     const Index count = active ? positions(view) : 0;
 #pragma unroll 1
     for (Index i = part * team.size + team.rank; i < count; i += parts * team.size) {
-      const Index row = i / view.size[kColumn], frame = row / view.size[kRow];
+      const Index row = i / view.size[kColumn];
+      const Index frame = row / view.size[kRow];
       const Index n = frame / view.size[kTime];
       body(Position{n, frame - n * view.size[kTime], row - frame * view.size[kRow],
                     i - row * view.size[kColumn]});
@@ -166,7 +169,8 @@ struct Worker {
     typed(job.x, [&](auto* x) {
 #pragma unroll 3
       for (int tap = 0; tap < job.stencil.count; ++tap) {
-        const Number factor = factors[tap], value = tapped(x, seen, tap);
+        const Number factor = factors[tap];
+        const Number value = tapped(x, seen, tap);
         if (job.reads(branch, tap)) sum += factor * value;
       }
     });
@@ -177,7 +181,8 @@ struct Worker {
   __device__ __forceinline__ Number gathered(const Position& p, int branch) const {
     const Stencil& stencil = job.stencil;
     const Position near{p.n, p.t, p.y / stencil.stride_y, p.x / stencil.stride_x};
-    const int past_y = p.y - near.y * stencil.stride_y, past_x = p.x - near.x * stencil.stride_x;
+    const int past_y = p.y - near.y * stencil.stride_y;
+    const int past_x = p.x - near.x * stencil.stride_x;
     const Surroundings outputs = around(job.y, in_branch(branch, near));
     const bool strided = stencil.stride_y > 1 || stencil.stride_x > 1;
     // The first and last frames also stand in for those beyond them.

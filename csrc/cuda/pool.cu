@@ -31,7 +31,9 @@ struct Windows {
       index /= static_cast<Integer>(size);
       return static_cast<Index>(digit);
     };
-    const Index inner = channels_last ? take(packs) : 0, x = take(columns), y = take(rows);
+    const Index inner = channels_last ? take(packs) : 0;
+    const Index x = take(columns);
+    const Index y = take(rows);
     const Index pack = channels_last ? inner : take(packs);
     return {static_cast<Index>(index), pack * lanes, y, x};
   }
@@ -80,7 +82,8 @@ __global__ void __launch_bounds__(kThreads)
     Pack<Real<T>, N> incoming = {};
     Pack<uint8_t, N> winner = {};
     // An odd last row or column is half a window.
-    const bool whole_rows = w.y < grad.size[kRow], whole_columns = w.x < grad.size[kColumn];
+    const bool whole_rows = w.y < grad.size[kRow];
+    const bool whole_columns = w.x < grad.size[kColumn];
     if (whole_rows && whole_columns) {
       incoming = load<N>(grad.at<T>(w.n, w.c, 0, w.y, w.x));
       winner = *reinterpret_cast<Pack<uint8_t, N>*>(winners.at<uint8_t>(w.n, w.c, 0, w.y, w.x));

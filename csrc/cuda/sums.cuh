@@ -14,7 +14,8 @@ struct Spread {
 
   __device__ __forceinline__ void operator+=(const Spread& other) {
     if (other.count == 0) return;
-    const Number step = other.mean - mean, share = other.count / (count + other.count);
+    const Number step = other.mean - mean;
+    const Number share = other.count / (count + other.count);
     squares += other.squares + count * share * step * step;
     mean += share * step;
     count += other.count;

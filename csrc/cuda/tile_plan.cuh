@@ -31,7 +31,9 @@ struct Sweep {
         inputs(job.x.size[along]),
         outputs(job.y.size[along]) {
     const Tap* taps = job.stencil.taps;
-    int low = taps[0].*offset, high = low, spacing = 0;
+    int low = taps[0].*offset;
+    int high = low;
+    int spacing = 0;
     for (int k = 1; k < job.stencil.count; ++k) {
       low = std::min(low, taps[k].*offset);
       high = std::max(high, taps[k].*offset);
@@ -101,8 +103,8 @@ class Planner {
     if (job_.stencil.count > Footprint::kSlots) return false;
     if (plan_.replicate && !kReplicates<Footprint::kReach>) return false;
     for (int k = 0; k < job_.stencil.count; ++k) {
-      const int row = rows_.place(job_.stencil.taps[k]),
-                column = columns_.place(job_.stencil.taps[k]);
+      const int row = rows_.place(job_.stencil.taps[k]);
+      const int column = columns_.place(job_.stencil.taps[k]);
       int slot = 0;
       while (slot < Footprint::kSlots &&
              (Footprint::row(slot) != row || Footprint::column(slot) != column)) {
@@ -176,13 +178,15 @@ class Planner {
   // waste fewer partly used sectors, and many columns waste less on the halo.
   void choose_width() {
     const Pitches pitch = pitches(job_.pass, reach_);
-    const Index width = columns_.extent_of_phase(), adjacent = job_.x.size[adjacent_axis()];
+    const Index width = columns_.extent_of_phase();
+    const Index adjacent = job_.x.size[adjacent_axis()];
     const int grain = adjacent % widest_pack() == 0 ? widest_pack() : adjacent % 4 == 0 ? 4 : 1;
     const int arithmetic = kBlockThreads * (job_.pass == Pass::kMomentsBackward ? 4 : 1);
     Index least_cost = INT64_MAX;
     for (const int longest_run : {256, 128, 64, 32, 16}) {
       const int run = even_share(plan_.interleaved ? adjacent : width, longest_run, grain);
-      const int x_margins = 2 * margin(x_halo(), run), y_margins = 2 * margin(y_halo(), run);
+      const int x_margins = 2 * margin(x_halo(), run);
+      const int y_margins = 2 * margin(y_halo(), run);
       const int idle = 2 * plan_.thread_halo;
       const int room = plan_.interleaved
                            ? std::min({kBlockThreads / run - idle, pitch.x / run - x_margins,
@@ -191,10 +195,13 @@ class Planner {
                                        pitch.y / (run + y_margins)});
       if (room < 1) continue;
       const int runs = even_share(plan_.interleaved ? width : plan_.lane_count, room, 1);
-      const int lanes = plan_.interleaved ? run : runs, columns = plan_.interleaved ? runs : run;
-      const int haloed = columns + std::max(x_margins, y_margins), sector = 2 * widest_pack();
+      const int lanes = plan_.interleaved ? run : runs;
+      const int columns = plan_.interleaved ? runs : run;
+      const int haloed = columns + std::max(x_margins, y_margins);
+      const int sector = 2 * widest_pack();
       const int traffic = lanes * haloed + sector * (plan_.interleaved ? haloed : lanes);
-      const Index groups = ceil_div(plan_.lane_count, lanes), across = ceil_div(width, columns);
+      const Index groups = ceil_div(plan_.lane_count, lanes);
+      const Index across = ceil_div(width, columns);
       if (groups * across * (arithmetic + traffic) >= least_cost) continue;
       least_cost = groups * across * (arithmetic + traffic);
       plan_.lanes = lanes;
@@ -226,8 +233,10 @@ class Planner {
     const Pitches pitch = pitches(job_.pass, reach_);
     int end = 0;
     const auto add = [&](int row_step, int halo) {
-      const int left = margin(halo, plan_.columns), columns = plan_.columns + 2 * left;
-      const int rows = plan_.rows + 2 * halo, start = std::exchange(end, end + rows * row_step);
+      const int left = margin(halo, plan_.columns);
+      const int columns = plan_.columns + 2 * left;
+      const int rows = plan_.rows + 2 * halo;
+      const int start = std::exchange(end, end + rows * row_step);
       const int column_step = plan_.interleaved ? plan_.lanes : 1;
       const int corner = start + halo * row_step + left * column_step;
       return Region{start,  row_step,    halo,

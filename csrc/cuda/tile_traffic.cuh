@@ -83,7 +83,8 @@ __device__ __forceinline__ void load_tile(const Plan& plan, const Tile& tile) {
 #pragma unroll 1
   for (int source = 0; source < plan.source_count; ++source) {
     const Transfer& transfer = plan.sources[source];
-    const int count = transfer.region.rows, step = transfer.row_groups;
+    const int count = transfer.region.rows;
+    const int step = transfer.row_groups;
     const int top = tile.row - transfer.region.top * plan.row_dilation - transfer.rows.origin;
     for_each_pack_column(plan, transfer, tile, [&](auto kind, const PackColumn& packs) {
       using Kind = decltype(kind);
@@ -94,7 +95,8 @@ __device__ __forceinline__ void load_tile(const Plan& plan, const Tile& tile) {
         Words<T, Kind::kCount> loaded[Kind::kInFlight] = {};
 #pragma unroll
         for (int i = 0; i < Kind::kInFlight; ++i) {
-          const int row = first + i * step, offset_rows = top + row * plan.row_dilation;
+          const int row = first + i * step;
+          const int offset_rows = top + row * plan.row_dilation;
           const uint32_t index = transfer.rows.index_of_offset(
               min(max(offset_rows, transfer.lowest_row), transfer.highest_row));
           const uint64_t offset = bytes_to(index, transfer.rows.stride);

@@ -11,7 +11,8 @@ namespace pdconv::cuda {
 template <class Footprint, int kHeight = kStrip>
 struct Window {
   static constexpr int kReach = Footprint::kReach;
-  static constexpr int kRows = kHeight + 2 * kReach, kColumns = 1 + 2 * kReach;
+  static constexpr int kRows = kHeight + 2 * kReach;
+  static constexpr int kColumns = 1 + 2 * kReach;
   float values[kRows][kColumns];
 
   // `centre` is at the strip's first row.
@@ -41,12 +42,14 @@ struct Window {
 
 template <Pass kPass, int kReach>
 struct TileWorker {
-  static constexpr int kXPitch = pitches(kPass, kReach).x, kYPitch = pitches(kPass, kReach).y;
+  static constexpr int kXPitch = pitches(kPass, kReach).x;
+  static constexpr int kYPitch = pitches(kPass, kReach).y;
   const Plan& plan;
   Tile tile;
   int lane, column, channel, first_tile;
   bool active;
-  float scale = 1, shift = 0;
+  float scale = 1;
+  float shift = 0;
 
   __device__ __forceinline__ explicit TileWorker(const Plan& plan) : plan(plan) {
     first_tile = blockIdx.x;
@@ -168,7 +171,8 @@ struct TileWorker {
     // `seen` is the square of gradients around the row.
     const auto gather = [&](int row, const auto* seen) {
       const bool inside = column_inside & plan.input_rows.covers(row_at(row));
-      const float raw = *x(row), mapped = inside ? raw * scale + shift : 0;
+      const float raw = *x(row);
+      const float mapped = inside ? raw * scale + shift : 0;
       float gradient = 0;
 #pragma unroll
       for (int k = 0; k < Footprint::kSlots; ++k) {

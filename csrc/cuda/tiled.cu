@@ -8,7 +8,8 @@ namespace {
 // How many blocks a multiprocessor should hold, given the floats that a thread keeps throughout.
 template <class Footprint>
 constexpr int resident_blocks(Pass pass) {
-  const int slots = Footprint::kSlots, branches = Footprint::kBranches * Footprint::Core::kSlots;
+  const int slots = Footprint::kSlots;
+  const int branches = Footprint::kBranches * Footprint::Core::kSlots;
   const int kept = pass == Pass::kForward    ? slots
                    : pass == Pass::kBackward ? 2 * slots
                    : pass == Pass::kMoments  ? branches
@@ -65,8 +66,9 @@ template <class Footprint>
 __global__ void __launch_bounds__(kBlockThreads, resident_blocks<Footprint>(Pass::kBackward))
     tiled_backward(const __grid_constant__ Plan plan) {
   TileWorker<Pass::kBackward, Footprint::kReach> worker(plan);
-  float weights[Footprint::kSlots], weight_sums[Footprint::kSlots] = {},
-                                    extra_sums[kExtraSums] = {};
+  float weights[Footprint::kSlots];
+  float weight_sums[Footprint::kSlots] = {};
+  float extra_sums[kExtraSums] = {};
   worker.load_weights(0, weights);
   worker.for_each_tile([&] {
     worker.template backpropagate<Footprint>(weights, plan.has_carry, weight_sums, extra_sums);
@@ -80,9 +82,11 @@ __global__ void __launch_bounds__(kBlockThreads, resident_blocks<Footprint>(Pass
 template <class Footprint>
 __global__ void __launch_bounds__(kBlockThreads, resident_blocks<Footprint>(Pass::kMoments))
     tiled_moments(const __grid_constant__ Plan plan) {
-  constexpr int kBranches = Footprint::kBranches, kCoreSlots = Footprint::Core::kSlots;
+  constexpr int kBranches = Footprint::kBranches;
+  constexpr int kCoreSlots = Footprint::Core::kSlots;
   TileWorker<Pass::kMoments, Footprint::kReach> worker(plan);
-  float weights[kBranches][kCoreSlots], far_weights[Footprint::kSlots] = {};
+  float weights[kBranches][kCoreSlots];
+  float far_weights[Footprint::kSlots] = {};
   Spread<float> spreads[kBranches] = {};
   float count = 0;
 #pragma unroll
@@ -93,14 +97,18 @@ __global__ void __launch_bounds__(kBlockThreads, resident_blocks<Footprint>(Pass
       const float before = count;
       bool real[kStrip];
 #pragma unroll
-      for (int i = 0; i < kStrip; ++i) count += real[i] = worker.is_output(row + i);
+      for (int i = 0; i < kStrip; ++i) {
+        real[i] = worker.is_output(row + i);
+        count += real[i];
+      }
       if (count == before) return;
       const float share = __fdividef(1, count);
       const auto window = worker.template input<Footprint>(row);
 #pragma unroll
       for (int b = 0; b < kBranches; ++b) {
         if (b >= plan.branches) break;
-        float z[kStrip] = {}, step = 0;
+        float z[kStrip] = {};
+        float step = 0;
         window.template filter<0, kCoreSlots>(weights[b], z);
         if (b == plan.far_branch) window.template filter<kCoreSlots>(far_weights, z);
         // Welford's update, for a strip at a time.
@@ -170,7 +178,8 @@ __global__ void __launch_bounds__(kBlockThreads, resident_blocks<Footprint>(Pass
   constexpr bool kHasFarBranch = Core::kSlots < Footprint::kSlots;
   constexpr int kNearBranches = Footprint::kBranches - kHasFarBranch;
   TileWorker<Pass::kMomentsBackward, Footprint::kReach> worker(plan);
-  float near_sums[kNearBranches][Core::kSlots] = {}, far_sums[Footprint::kSlots] = {};
+  float near_sums[kNearBranches][Core::kSlots] = {};
+  float far_sums[Footprint::kSlots] = {};
   float extra_sums[kExtraSums] = {};
   const auto for_each_branch = [&](auto body) {
     if constexpr (kHasFarBranch) body(Footprint{}, plan.far_branch, far_sums, true);

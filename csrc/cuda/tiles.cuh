@@ -21,7 +21,9 @@ constexpr int kMaxSlots = 49;
 // A footprint lists the offsets that a kernel is compiled for; a stencil may use any of them.
 template <int kRadius>
 struct Square {
-  static constexpr int kReach = kRadius, kSide = 2 * kRadius + 1, kSlots = kSide * kSide;
+  static constexpr int kReach = kRadius;
+  static constexpr int kSide = 2 * kRadius + 1;
+  static constexpr int kSlots = kSide * kSide;
   // The most branches whose sums fit in a thread's registers.
   static constexpr int kBranches = kRadius == 0 ? 1 : kRadius == 1 ? 5 : 0;
   using Core = Square;
@@ -32,7 +34,9 @@ struct Square {
 
 // The 3x3, and then its ring at twice the distance.
 struct Radial {
-  static constexpr int kReach = 2, kSlots = 17, kBranches = 4;
+  static constexpr int kReach = 2;
+  static constexpr int kSlots = 17;
+  static constexpr int kBranches = 4;
   // The first slots, which are all that most branches read.
   using Core = Square<1>;
 
@@ -73,7 +77,8 @@ struct Line {
   uint32_t size;
   // The coordinates between neighbours are an odd number, whose inverse modulo 2^32 this is, times
   // a power of two.
-  uint32_t inverse = 1, twos = 0;
+  uint32_t inverse = 1;
+  uint32_t twos = 0;
   uint32_t stride = 0;  // in bytes
 
   Line() = default;
@@ -99,11 +104,14 @@ struct Line {
 
 // The floats from one row of a region to the next. As constants, they cost no address arithmetic.
 struct Pitches {
-  int x, y, grad_x = kBlockThreads;
+  int x;
+  int y;
+  int grad_x = kBlockThreads;
 };
 
 PDCONV_HOST_DEVICE constexpr Pitches pitches(Pass pass, int reach) {
-  const int plain = kBlockThreads, haloed = plain + 64 * reach;
+  const int plain = kBlockThreads;
+  const int haloed = plain + 64 * reach;
   if (pass == Pass::kMomentsBackward && reach > 0) return {plain + 64, plain + 32};
   return pass == Pass::kBackward ? Pitches{plain, haloed} : Pitches{haloed, plain};
 }
