@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 
+#include "deform.h"
 #include "stencil.h"
 #include "view.h"
 
@@ -76,6 +77,18 @@ struct type_caster<pdconv::Stencil> {
       value.taps[k] = {next[0], next[1], next[2]};
       value.readers[k] = static_cast<uint8_t>(next[3]);
     }
+    return true;
+  }
+};
+
+// A deformable convolution's geometry arrives as a sequence of ints.
+template <>
+struct type_caster<pdconv::Geometry> {
+  PYBIND11_TYPE_CASTER(pdconv::Geometry, const_name("Sequence[int]"));
+
+  bool load(handle source, bool) {
+    const auto at = [&](int i) { return reinterpret_borrow<sequence>(source)[i].cast<int>(); };
+    value = {at(0), at(1), at(2), at(3), at(4), at(5)};
     return true;
   }
 };

@@ -1,7 +1,5 @@
 #include "casters.h"
-#include "cpu/deform_kernels.h"
 #include "cpu/kernels.h"
-#include "deform_caster.h"
 
 namespace {
 
@@ -23,6 +21,7 @@ void bind(pybind11::module_& module) {
   def("pool_backward", pool_backward);
   def("deform_forward", deform_forward);
   def("deform_backward", deform_backward);
+  module.def("_suits_winograd", suits_winograd);  // a question, not a kernel
 }
 
 }  // namespace

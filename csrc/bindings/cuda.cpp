@@ -1,9 +1,7 @@
 #include <vector>
 
 #include "casters.h"
-#include "cuda/deform_kernels.h"
 #include "cuda/kernels.h"
-#include "deform_caster.h"
 
 namespace py = pybind11;
 using namespace pdconv::cuda;

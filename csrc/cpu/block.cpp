@@ -1,32 +1,45 @@
 // The block. Its hidden activations live only in cache, a band of rows at a time.
-#include "depthwise.h"
-#include "kernels.h"
-#include "prefetch.h"
-#include "products.h"
-#include "strips.h"
+
+#include "cpu/base/channel_sums.h"
+#include "cpu/base/partial_sums.h"
+#include "cpu/base/prefetch.h"
+#include "cpu/base/products.h"
+#include "cpu/base/tile_access.h"
+#include "cpu/base/tiling.h"
+#include "cpu/depthwise/filter_box.h"
+#include "cpu/depthwise/grid_walk.h"
+#include "cpu/kernels.h"
 
 namespace pdconv::cpu {
 namespace {
 
+// Whether the depthwise stencil can run on the input's own memory.
+template <class R>
+bool runs_untiled(const Stencil& stencil, const TapOrder& order, const View& x,
+                  const View& affine) {
+  return TileAccess<R>(x).uncopied() && !affine && order.grids == 1 &&
+         suits_grid_walk(stencil, order);
+}
+
 template <class R>
 class Hidden {
  public:
-  Hidden(const Stencil& stencil, const View& x, const DepthwiseParameters<R>& parameters)
+  Hidden(const Stencil& stencil, const TapOrder& order, bool untiled, const View& x,
+         const DepthwiseParameters<R>& parameters)
       : stencil_(stencil),
         x_(x),
         parameters_(parameters),
         reach_(stencil),
-        order_(stencil, -1, 1),
-        in_place_(Window<R>(x).direct() && !parameters.affine.data() && order_.grids == 1 &&
-                  suits_strips(stencil, order_)),
-        groups_(Lanes::kChannels, order_, parameters) {
-    if (in_place_) groups_.prepare({0, x.size[kChannel]});
+        order_(order),
+        untiled_(untiled),
+        bundles_(VectorAxis::kChannels, order_, parameters) {
+    if (untiled_) bundles_.prepare({0, x.size[kChannel]});
   }
 
   Prefetcher::Request reads(const Box& box) const { return {x_, reach_.around(box)}; }
 
   void load(const Box& box) {
-    if (in_place_) return;
+    if (untiled_) return;
     in_ = input_.tile<R>(reach_.around(box));
     load_tile(x_, in_, parameters_.prologue(stencil_));
   }
@@ -41,19 +54,19 @@ class Hidden {
   // The ReLU's output for a band of the loaded box.
   Tile<R> compute(const Box& band) {
     const Tile<R> hidden = output_.tile<R>(band);
-    if (in_place_) {
-      Strips<R>(Lanes::kChannels, x_, order_, false)
-          .cover(band, [&](const Strip<R>& strip, const auto& start, Index group) {
-            const GroupState<R>& state = groups_.begin()[group];
+    if (untiled_) {
+      GridWalk<R>(VectorAxis::kChannels, x_, order_, false)
+          .cover(band, [&](const Strip<R>& strip, const auto& start, Index bundle) {
+            const BundleState<R>& state = bundles_.begin()[bundle];
             filter_strip(strip, state.weights, state.bias, false, true,
-                         state.group.cursor(hidden, start.t, start.y, start.x, 1, start.dilation));
+                         state.bundle.cursor(hidden, start.t, start.y, start.x, 1, start.dilation));
           });
       return hidden;
     }
-    for_each_group<R>(Lanes::kChannels, band.channels, [&](Group<R> group) {
-      group.channels = kLanes<R>;  // both tiles are padded, and whole vectors need no mask
-      const Taps<R> taps(stencil_, order_, in_, group, parameters_.weights);
-      filter_box(stencil_, group, taps, in_, group.pick(parameters_.bias.data()), true, hidden,
+    for_each_bundle<R>(VectorAxis::kChannels, band.channels, [&](Bundle<R> bundle) {
+      bundle.channels = kLanes<R>;  // both tiles are padded, and whole vectors need no mask
+      const Taps<R> taps(stencil_, order_, in_, bundle, parameters_.weights);
+      filter_box(stencil_, bundle, taps, in_, bundle.pick(parameters_.bias.data()), true, hidden,
                  band);
     });
     return hidden;
@@ -64,31 +77,32 @@ class Hidden {
   const View& x_;
   const DepthwiseParameters<R>& parameters_;
   const Reach reach_;
-  const TapOrder order_;
-  const bool in_place_;
-  Groups<R> groups_;
+  const TapOrder& order_;
+  const bool untiled_;
+  BundleStates<R> bundles_;
   Scratch input_, output_;
   Tile<R> in_;
 };
 
 template <class R>
 Tiling block_tiling(int threads, const Stencil& stencil, const View& x, Index outputs) {
-  // Wide tiles are allowed to outgrow the cache: with few pixels, they would be mostly halo.
-  constexpr Index kMostPixelBytes = 512;
   const Index channels = x.size[kChannel];
-  const Index bytes = std::min<Index>(2 * pitch_for<R>(channels) * sizeof(R), kMostPixelBytes);
+  const Index bytes =
+      std::min<Index>(2 * pitch_for<R>(channels) * sizeof(R), tuning::kMostBlockPixelBytes);
   const double cycles = elements(x) * (outputs + stencil.count + 8) / (2 * kLanes<R>);
   return {x, {channels, bytes, Reach(stencil).halo()}, threads, cycles};
 }
 
 }  // namespace
 
-void block_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
+Path block_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
                    const View& hidden_bias, const View& affine, const View& pointwise,
                    const View& shortcut, const View& bias, const View& out) {
-  with_real_type(x.dtype, [&](auto real) {
+  return with_real_type(x.dtype, [&](auto real) {
     using R = decltype(real);
     const DepthwiseParameters<R> parameters(weight, false, hidden_bias, affine);
+    const TapOrder order(stencil, -1, 1);
+    const bool untiled = runs_untiled<R>(stencil, order, x, affine);
     const Matrices<R> mixer(pointwise, 1, 0, threads);
     const Matrices<R> bypass(shortcut, 1, 0, threads);
     const Matrices<R> biases(bias, 1, 0);
@@ -96,17 +110,17 @@ void block_forward(int threads, const Stencil& stencil, const View& x, const Vie
     const Index outputs = out.size[kChannel];
     const Tiling tiling = block_tiling<R>(threads, stencil, x, outputs);
     parallel_claims(tiling.parts(), tiling.size(), [&](auto&& take) {
-      Hidden<R> hidden(stencil, x, parameters);
-      Window<R> input(x);
-      Window<R> output(out);
+      Hidden<R> hidden(stencil, order, untiled, x, parameters);
+      TileAccess<R> input(x);
+      TileAccess<R> output(out);
       Prefetcher prefetcher(x);
       for (Index item; take(item);) {
         const Box box = tiling[item];
         const Box next = tiling[item + 1];
         prefetcher.plan({hidden.reads(next), {out, next.with_channels(outputs)}});
         hidden.load(box);
-        // A tensor that cannot be read in place has just been copied.
-        const bool reuse = !input.direct() && !affine && hidden.holds_box();
+        // A tensor that cannot be read uncopied has just been copied.
+        const bool reuse = !input.uncopied() && !affine && hidden.holds_box();
         const Tile<R> skip = reuse ? hidden.input() : input.read(box);
         const Tile<R> result = output.open(box.with_channels(outputs));
         for_each_band(box, band_pixels<R>(inputs), [&](const Box& band) {
@@ -117,26 +131,29 @@ void block_forward(int threads, const Stencil& stencil, const View& x, const Vie
         output.close();
       }
     });
+    return untiled ? paths::kUntiledChannels : paths::kTiledChannels;
   });
 }
 
-void block_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
+Path block_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
                     const View& weight, const View& hidden_bias, const View& affine,
                     const View& pointwise, const View& grad_hidden, const View& grad_pointwise,
                     const View& grad_bias) {
-  with_real_type(x.dtype, [&](auto real) {
+  return with_real_type(x.dtype, [&](auto real) {
     using R = decltype(real);
     const DepthwiseParameters<R> parameters(weight, false, hidden_bias, affine);
+    const TapOrder order(stencil, -1, 1);
+    const bool untiled = runs_untiled<R>(stencil, order, x, affine);
     const Matrices<R> mixer(pointwise, 0, 1, threads);
     const Index inputs = x.size[kChannel];
     const Index outputs = grad.size[kChannel];
     const Tiling tiling = block_tiling<R>(threads, stencil, x, 2 * outputs);
     const PartialMatrices<R> partials(grad_pointwise ? tiling.parts() : 0, 1, outputs, inputs);
-    Totals totals(tiling.parts(), 1, outputs);
+    PartialChannelSums totals(tiling.parts(), 1, outputs);
     parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
-      Hidden<R> hidden(stencil, x, parameters);
-      Window<R> gradient(grad);
-      Window<R> output(grad_hidden);
+      Hidden<R> hidden(stencil, order, untiled, x, parameters);
+      TileAccess<R> gradient(grad);
+      TileAccess<R> output(grad_hidden);
       const Matrices<R>* sums = grad_pointwise ? &partials.start(part) : nullptr;
       Prefetcher prefetcher(x);
       for (Index item = begin; item < end; ++item) {
@@ -154,13 +171,15 @@ void block_backward(int threads, const Stencil& stencil, const View& grad, const
             correlate(g, g.at(band), h, h.data, band.rows.size(), band.columns.size(), *sums);
           }
           if (grad_bias)
-            add_channel_sums(Lanes::kChannels, g, band.with_channels(outputs), totals.row(part, 0));
+            add_channel_sums(VectorAxis::kChannels, g, band.with_channels(outputs),
+                             totals.row(part, 0));
         });
         output.close();
       }
     });
     if (grad_pointwise) partials.write(grad_pointwise, 0, 1);
     if (grad_bias) totals.write(0, outputs, grad_bias.at<R>());
+    return untiled ? paths::kUntiledChannels : paths::kTiledChannels;
   });
 }
 

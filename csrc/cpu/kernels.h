@@ -1,47 +1,60 @@
-// The CPU entry points for stencils. pdconv/kernels/interface.py states what each one computes.
+// The CPU entry points. pdconv/kernels/interface.py states what each one computes.
+// Each returns the name of the path that it took.
 #pragma once
 
+#include "cpu/paths.h"
+#include "deform.h"
 #include "stencil.h"
 #include "view.h"
 
 namespace pdconv::cpu {
 
-void depthwise_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
+Path depthwise_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
                        const View& bias, const View& out);
 
-void depthwise_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
+Path depthwise_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
                         const View& weight, const View& affine, const View& carry,
                         const View& grad_x, const View& grad_weight, const View& grad_bias,
                         const View& grad_affine);
 
-void moments_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
+Path moments_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
                      const View& affine, const View& moments);
 
-void moments_backward(int threads, const Stencil& stencil, const View& grad, const View& moments,
+Path moments_backward(int threads, const Stencil& stencil, const View& grad, const View& moments,
                       const View& x, const View& weight, const View& affine, const View& carry,
                       const View& grad_x, const View& grad_weight, const View& grad_affine);
 
-void dense_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
+Path dense_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
                    const View& bias, const View& residual, bool relu_input, bool relu,
                    const View& out, const View& winners);
 
-void dense_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
+Path dense_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
                     const View& weight, bool relu_input, const View& relu_out, const View& winners,
                     const View& grad_x, const View& grad_weight, const View& grad_bias);
 
-void block_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
+Path block_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
                    const View& hidden_bias, const View& affine, const View& pointwise,
                    const View& shortcut, const View& bias, const View& out);
 
-void block_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
+Path block_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
                     const View& weight, const View& hidden_bias, const View& affine,
                     const View& pointwise, const View& grad_hidden, const View& grad_pointwise,
                     const View& grad_bias);
 
-void round_forward(int threads, const View& weight, float least, float factor, const View& out);
+Path round_forward(int threads, const View& weight, float least, float factor, const View& out);
 
-void pool_forward(int threads, const View& x, const View& out, const View& winners);
+Path pool_forward(int threads, const View& x, const View& out, const View& winners);
 
-void pool_backward(int threads, const View& grad, const View& winners, const View& grad_x);
+Path pool_backward(int threads, const View& grad, const View& winners, const View& grad_x);
+
+Path deform_forward(int threads, const Geometry& geometry, const View& x, const View& offset,
+                    const View& mask, const View& weight, const View& bias, const View& out);
+
+Path deform_backward(int threads, const Geometry& geometry, const View& grad, const View& x,
+                     const View& offset, const View& mask, const View& weight, const View& grad_x,
+                     const View& grad_offset, const View& grad_mask, const View& grad_weight);
+
+// Whether the dense kernels use Winograd's method for this layer, given enough pixels.
+bool suits_winograd(const Stencil& stencil, Index group_inputs, Index group_outputs);
 
 }  // namespace pdconv::cpu

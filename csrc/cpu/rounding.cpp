@@ -1,10 +1,14 @@
 // Rounds each row of taps to 16 bits, keeping its sum. pdconv/ops/rounding.py has the method.
-#include "kernels.h"
-#include "tile.h"
+
+#include "cpu/base/parallel.h"
+#include "cpu/base/scratch.h"
+#include "cpu/base/tile_copy.h"
+#include "cpu/base/tiling.h"
+#include "cpu/kernels.h"
 
 namespace pdconv::cpu {
 
-void round_forward(int threads, const View& weight, float least, float factor, const View& out) {
+Path round_forward(int threads, const View& weight, float least, float factor, const View& out) {
   // As an image whose channels are the taps.
   const auto as_image = [](const View& view) {
     const Index* size = view.size;
@@ -32,7 +36,7 @@ void round_forward(int threads, const View& weight, float least, float factor, c
           const Vec<float> size = value < 0 ? -value : value;
           largest = size > largest ? size : largest;
         }
-        // Rounded by way of memory, lest a fused multiply-add use the exact product.
+        // Rounded by way of memory, lest the compiler add the exact product.
         const volatile Vec<float> stored = largest * factor;
         const Vec<float> offset = stored;
         Vec<float> previous = offset;
@@ -46,6 +50,7 @@ void round_forward(int threads, const View& weight, float least, float factor, c
       store_tile(target, tile, box);
     }
   });
+  return paths::kTiledColumns;
 }
 
 }  // namespace pdconv::cpu

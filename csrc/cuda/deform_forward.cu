@@ -1,5 +1,5 @@
-#include "cuda/deform_kernels.h"
 #include "cuda/deform_sampler.cuh"
+#include "cuda/kernels.h"
 
 namespace pdconv::cuda {
 namespace deform {

@@ -5,7 +5,7 @@ namespace pdconv::cuda {
 namespace {
 
 // How many taps' gradients a thread sums at once.
-constexpr int kTapGroup = 8;
+constexpr int kTapsAtOnce = 8;
 // On a multiprocessor. Left to choose, the assembler spills to fit one block more.
 constexpr int kLeastBlocks = 2;
 
@@ -45,17 +45,17 @@ __global__ void __launch_bounds__(kBlockThreads, kLeastBlocks)
   }
 }
 
-// The last task is the input's gradient. Each of the others is a group of one branch's taps.
+// The last task is the input's gradient. Each of the others takes some of one branch's taps.
 template <class Number>
 __global__ void __launch_bounds__(kBlockThreads, kLeastBlocks)
     general_backward(const __grid_constant__ Job job, const __grid_constant__ Shares shares,
                      Number* partials) {
   const Worker<Number> worker(job, shares);
   const int branch = worker.task % job.branches;
-  const int first_tap = worker.task / job.branches * kTapGroup;
+  const int first_tap = worker.task / job.branches * kTapsAtOnce;
   int first_sum = branch * job.stencil.count + first_tap;
-  int count = min(kTapGroup, job.stencil.count - first_tap);
-  Number sums[kTapGroup] = {};
+  int count = min(kTapsAtOnce, job.stencil.count - first_tap);
+  Number sums[kTapsAtOnce] = {};
   if (worker.task == shares.tasks - 1) {
     first_sum = job.weight_sums();
     count = kExtraSums;
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kBlockThreads, kLeastBlocks)
       const Surroundings window = worker.window(p);
       worker.typed(job.x, [&](auto* x) {
 #pragma unroll
-        for (int i = 0; i < kTapGroup; ++i) {
+        for (int i = 0; i < kTapsAtOnce; ++i) {
           sums[i] += gradient * worker.tapped(x, window, first_tap + min(i, count - 1));
         }
       });
@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kBlockThreads, kLeastBlocks)
   if (!worker.active || worker.team.rank != 0) return;
   const Index row = worker.part * (job.weight_sums() + kExtraSums) + first_sum;
 #pragma unroll
-  for (int i = 0; i < kTapGroup; ++i) {
+  for (int i = 0; i < kTapsAtOnce; ++i) {
     if (i < count) partials[(row + i) * job.channels() + worker.channel] = sums[i];
   }
 }
@@ -122,11 +122,11 @@ Partials run(const Context& context, Job job) {
     launch(context, general_forward<Number>, shares.blocks(), kBlockThreads, 0, job, shares);
   }
   if (job.pass == Pass::kForward) return {};
-  const Shares shares(context, job, job.branches * ceil_div(job.stencil.count, kTapGroup) + 1);
+  const Shares shares(context, job, job.branches * ceil_div(job.stencil.count, kTapsAtOnce) + 1);
   const Index entries = (job.weight_sums() + kExtraSums) * job.channels();
   Number* partials = context.scratch<Number>(shares.parts * entries);
   launch(context, general_backward<Number>, shares.blocks(), kBlockThreads,
-         kTeamSumBytes<Number, kTapGroup>, job, shares, partials);
+         kTeamSumBytes<Number, kTapsAtOnce>, job, shares, partials);
   return {partials, shares.parts};
 }
 

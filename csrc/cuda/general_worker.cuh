@@ -38,20 +38,20 @@ PDCONV_HOST_DEVICE Index offset_by(const View& view, const Tap& step) {
 // A block takes `lanes` channels, one of the pass's tasks, and one part of the positions.
 struct Shares {
   int lanes, tasks;
-  Index groups, parts;
+  Index bundles, parts;
   Index tap_offsets[kMaxTaps];  // in the input
 
   Shares(const Context& context, const Job& job, int task_count) : tasks(task_count) {
     lanes = channels_are_adjacent(job.x) ? even_share(job.channels(), kWarp, 1) : 1;
-    groups = ceil_div(job.channels(), lanes);
+    bundles = ceil_div(job.channels(), lanes);
     parts = std::min(ceil_div(positions(job.y), kBlockThreads / lanes),
-                     ceil_div(16 * context.multiprocessors, groups * tasks));
+                     ceil_div(16 * context.multiprocessors, bundles * tasks));
     for (int k = 0; k < job.stencil.count; ++k) {
       tap_offsets[k] = offset_by(job.x, job.stencil.taps[k]);
     }
   }
 
-  Index blocks() const { return groups * tasks * parts; }
+  Index blocks() const { return bundles * tasks * parts; }
 };
 
 // One thread's channel and share of the positions.
@@ -69,11 +69,11 @@ struct Worker {
   __device__ __forceinline__ Worker(const Job& job, const Shares& shares)
       : job(job), tap_offsets(shares.tap_offsets) {
     const int thread = threadIdx.x;
-    const unsigned groups = shares.groups;
-    const unsigned turn = blockIdx.x / groups;
+    const unsigned bundles = shares.bundles;
+    const unsigned turn = blockIdx.x / bundles;
     team = {thread % shares.lanes, shares.lanes, thread / shares.lanes,
             kBlockThreads / shares.lanes};
-    channel = Index{blockIdx.x % groups} * shares.lanes + team.index;
+    channel = Index{blockIdx.x % bundles} * shares.lanes + team.index;
     task = turn % shares.tasks;
     part = turn / shares.tasks;
     parts = shares.parts;

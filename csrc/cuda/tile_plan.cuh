@@ -200,16 +200,16 @@ class Planner {
       const int haloed = columns + std::max(x_margins, y_margins);
       const int sector = 2 * widest_pack();
       const int traffic = lanes * haloed + sector * (plan_.interleaved ? haloed : lanes);
-      const Index groups = ceil_div(plan_.lane_count, lanes);
+      const Index bundles = ceil_div(plan_.lane_count, lanes);
       const Index across = ceil_div(width, columns);
-      if (groups * across * (arithmetic + traffic) >= least_cost) continue;
-      least_cost = groups * across * (arithmetic + traffic);
+      if (bundles * across * (arithmetic + traffic) >= least_cost) continue;
+      least_cost = bundles * across * (arithmetic + traffic);
       plan_.lanes = lanes;
       plan_.columns = columns;
-      lane_groups_ = groups;
+      lane_bundles_ = bundles;
       column_tiles_ = across;
     }
-    groups_ = lane_groups_ * (plan_.lanes_are_channels ? 1 : plan_.channels);
+    bundles_ = lane_bundles_ * (plan_.lanes_are_channels ? 1 : plan_.channels);
   }
 
   // As tall as shared memory allows, unless that leaves too few tiles to fill the GPU. Starting a
@@ -224,7 +224,7 @@ class Planner {
       plan_.tiles = column_tiles_ * columns_.dilation * row_tiles_ * rows_.dilation * planes() *
                     job_.x.size[kBatch];
       place_regions();
-      const bool fills_gpu = plan_.tiles * groups_ >= 2 * context_.multiprocessors;
+      const bool fills_gpu = plan_.tiles * bundles_ >= 2 * context_.multiprocessors;
       if (plan_.rows == kStrip || (fills_gpu && plan_.shared_bytes <= room)) return;
     }
   }
@@ -252,10 +252,10 @@ class Planner {
   }
 
   void share_tiles(Index most_blocks) {
-    const Index tiles_per_block = ceil_div(plan_.tiles, std::max<Index>(most_blocks / groups_, 1));
+    const Index tiles_per_block = ceil_div(plan_.tiles, std::max<Index>(most_blocks / bundles_, 1));
     plan_.parts = ceil_div(plan_.tiles, tiles_per_block);
-    plan_.groups = groups_;
-    plan_.lane_groups = lane_groups_;
+    plan_.bundles = bundles_;
+    plan_.lane_bundles = lane_bundles_;
     plan_.column_phases = columns_.dilation;
     plan_.column_tiles = column_tiles_;
     plan_.row_phases = rows_.dilation;
@@ -297,7 +297,7 @@ class Planner {
     t.pack = moves_in(widest_pack()) ? widest_pack() : moves_in(4) ? 4 : 1;
     t.row_packs = region.columns * plan_.lanes / t.pack;
     t.adjacent_packs = (plan_.interleaved ? plan_.lanes : region.columns) / t.pack;
-    t.row_groups = std::clamp(kBlockThreads / t.row_packs.value, 1, region.rows);
+    t.rows_at_once = std::clamp(kBlockThreads / t.row_packs.value, 1, region.rows);
     return t;
   }
 
@@ -306,7 +306,7 @@ class Planner {
   Sweep rows_, columns_, third_;
   Axis lane_axis_, plane_axis_;
   int reach_;
-  Index row_tiles_, column_tiles_, lane_groups_, groups_;
+  Index row_tiles_, column_tiles_, lane_bundles_, bundles_;
   Plan plan_ = {};
 };
 

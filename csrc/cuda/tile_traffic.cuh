@@ -53,7 +53,7 @@ __device__ __forceinline__ void for_each_pack_column(const Plan& plan, const Tra
   const uint64_t image =
       tile.batch * transfer.batch_stride + bytes_to(tile.plane, transfer.plane_stride);
 #pragma unroll 1
-  for (int i = threadIdx.x; i < transfer.row_packs.value * transfer.row_groups;
+  for (int i = threadIdx.x; i < transfer.row_packs.value * transfer.rows_at_once;
        i += kBlockThreads) {
     PackColumn packs{i};
     int outer = transfer.row_packs.take(packs.first_row);
@@ -84,7 +84,7 @@ __device__ __forceinline__ void load_tile(const Plan& plan, const Tile& tile) {
   for (int source = 0; source < plan.source_count; ++source) {
     const Transfer& transfer = plan.sources[source];
     const int count = transfer.region.rows;
-    const int step = transfer.row_groups;
+    const int step = transfer.rows_at_once;
     const int top = tile.row - transfer.region.top * plan.row_dilation - transfer.rows.origin;
     for_each_pack_column(plan, transfer, tile, [&](auto kind, const PackColumn& packs) {
       using Kind = decltype(kind);
@@ -116,7 +116,7 @@ __device__ __forceinline__ void load_tile(const Plan& plan, const Tile& tile) {
 
 __device__ __forceinline__ void store_tile(const Plan& plan, const Tile& tile) {
   const Transfer& transfer = plan.result;
-  const int step = transfer.row_groups;
+  const int step = transfer.rows_at_once;
   for_each_pack_column(plan, transfer, tile, [&](auto kind, const PackColumn& packs) {
     using T = typename decltype(kind)::Element;
     constexpr int N = decltype(kind)::kCount;

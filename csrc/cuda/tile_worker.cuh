@@ -53,8 +53,8 @@ struct TileWorker {
 
   __device__ __forceinline__ explicit TileWorker(const Plan& plan) : plan(plan) {
     first_tile = blockIdx.x;
-    tile.plane = plan.groups.take(first_tile);
-    tile.first_lane = plan.lane_groups.take(tile.plane) * plan.lanes;
+    tile.plane = plan.bundles.take(first_tile);
+    tile.first_lane = plan.lane_bundles.take(tile.plane) * plan.lanes;
     int outer = threadIdx.x;
     const int inner = plan.adjacent_threads.take(outer);
     lane = plan.interleaved ? inner : outer;
@@ -77,7 +77,7 @@ struct TileWorker {
   // Which of the channel's partial sums the block writes.
   __device__ __forceinline__ Index part() const {
     if (plan.lanes_are_channels) return first_tile;
-    return Index{first_tile} * plan.lane_groups.value + tile.first_lane / plan.lanes;
+    return Index{first_tile} * plan.lane_bundles.value + tile.first_lane / plan.lanes;
   }
 
   template <int N>

@@ -223,7 +223,7 @@ std::optional<Partials> run_with(const Context& context, const Job& job, Planner
   // A block that sums ends with a reduction, so it should take several tiles.
   Plan plan = planner.plan(Footprint::kReach, resident_blocks<Footprint>(job.pass),
                            job.pass == Pass::kForward ? 12 : 2);
-  const Index parts = Index{plan.parts} * (plan.lanes_are_channels ? 1 : plan.lane_groups.value);
+  const Index parts = Index{plan.parts} * (plan.lanes_are_channels ? 1 : plan.lane_bundles.value);
   size_t sum_bytes = 0;
   if (job.pass == Pass::kMoments) {
     plan.partials = context.scratch<Spread<float>>(parts * job.branches * job.channels());
@@ -233,7 +233,7 @@ std::optional<Partials> run_with(const Context& context, const Job& job, Planner
         context.scratch<float>(parts * (job.weight_sums() + kExtraSums) * job.channels());
     sum_bytes = kTeamSumBytes<float, Footprint::kSlots + kExtraSums>;
   }
-  launch(context, kernel, Index{plan.parts} * plan.groups.value, kBlockThreads,
+  launch(context, kernel, Index{plan.parts} * plan.bundles.value, kBlockThreads,
          std::max(plan.shared_bytes, sum_bytes), plan);
   return Partials{plan.partials, parts};
 }

@@ -122,7 +122,7 @@ struct Region {
   int corner, column_step, lane_step;          // `corner` is inside the halo
 };
 
-// How a tensor moves to or from a region. A thread takes one pack from every `row_groups`-th row.
+// How a tensor moves to or from a region. A thread takes one pack from every `rows_at_once`-th row.
 struct Transfer {
   void* data;
   Index batch_stride;  // in bytes, as are the others
@@ -130,7 +130,7 @@ struct Transfer {
   Line rows, columns;
   int lowest_row, highest_row;  // beyond which rows are replicated
   Region region;
-  int pack, row_groups;
+  int pack, rows_at_once;
   Divisor row_packs, adjacent_packs;
 };
 
@@ -142,9 +142,9 @@ struct Plan {
   int row_dilation, column_dilation;
   Line input_rows, input_columns, output_rows, output_columns;
 
-  // A block keeps to one group of lanes, and takes every `parts`-th tile.
+  // A block keeps to one bundle of lanes, and takes every `parts`-th tile.
   int lanes, rows, columns, tiles, parts;
-  Divisor groups, lane_groups, column_phases, column_tiles, row_phases, row_tiles, planes;
+  Divisor bundles, lane_bundles, column_phases, column_tiles, row_phases, row_tiles, planes;
   int thread_halo;  // the columns on each side of the tile that also have threads
   Divisor adjacent_threads;
 

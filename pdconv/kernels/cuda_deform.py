@@ -46,7 +46,7 @@ class _Chunk(NamedTuple):
 
 
 class DeformOnCuda:
-    """csrc/cuda/deform_kernels.h describes the kernels that this calls."""
+    """csrc/cuda/kernels.h describes the kernels that this calls."""
 
     deform_columns: Callable[..., None]
     deform_filter: Callable[..., None]

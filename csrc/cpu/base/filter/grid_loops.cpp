@@ -1,0 +1,140 @@
+#include "cpu/base/filter/grid_loops.h"
+
+#include <algorithm>
+
+namespace pdconv::cpu {
+namespace {
+
+// Loads each line of three vectors once. It is the last line of one window, the middle of the next
+// and the first of the one after. With `Filters`, `body` finishes each window's weighted sum. With
+// `Products`, `sums` get each tap's value times the body's input.
+template <bool Filters, bool Products, class T, class LaneSet, class Body>
+PDCONV_INLINE void slide(const Strip<T>& strip, const LaneSet (&all_masks)[3],
+                         const Vec<RealOf<T>>* all_weights, Vec<RealOf<T>>* all_sums, Body& body) {
+  using V = Vec<RealOf<T>>;
+  const LaneSet masks[3] = {all_masks[0], all_masks[1], all_masks[2]};
+  Held<9, V> weights(all_weights);
+  Held<9, V> sums(Products ? all_sums : all_weights);
+  const Index step = strip.step;
+  const Index across[3] = {strip.across[0], 0, strip.across[2]};
+  const Index ahead = Filters ? strip.ahead : 0;
+  const Index lead = ahead + std::max(across[2], step) - 2 * step;
+  const T* line = strip.centre - step;
+  Cursor<T> x;
+  if constexpr (Products) x = body.at.x;
+  // Of the windows of which the line is the first, and so on.
+  V totals[3] = {};
+  V inputs[3] = {};
+  const auto visit = [&](int first, int end, bool present) PDCONV_INLINE_LAMBDA {
+    totals[2] = totals[1];
+    totals[1] = totals[0];
+    totals[0] = body.start;
+    if constexpr (Products) {
+      inputs[2] = inputs[1];
+      inputs[1] = inputs[0];
+      if (first == 0) {
+        inputs[0] = body.input(x.data, masks[1]);
+        x.data += x.step;
+      }
+    }
+    PDCONV_UNROLL
+    for (int j = 0; j < 3; ++j) {
+      if (!present) break;
+      V value = load(line + across[j], masks[j]);
+      keep_in_register(value);
+      PDCONV_UNROLL
+      for (int i = first; i < end; ++i) {
+        if constexpr (Filters) totals[i] += weights[3 * i + j] * value;
+        if constexpr (Products) sums[3 * i + j] += inputs[i] * value;
+      }
+    }
+    line += step;
+    if (!Filters || end < 3) return;
+    if (ahead) {
+      prefetch(line, lead);
+      body.prefetch_ahead(ahead);
+    }
+    body.finish(totals[2], masks[1]);
+  };
+  visit(0, 1, strip.has_before);
+  if (strip.count == 1) {
+    visit(1, 2, true);
+  } else {
+    visit(0, 2, true);
+    _Pragma("GCC unroll 2") for (Index left = strip.count - 2; left > 0; --left) visit(0, 3, true);
+    visit(1, 3, true);
+  }
+  visit(2, 3, strip.has_after);
+  if constexpr (Products) sums.hand_back(all_sums);
+}
+
+// Without mask registers, a mask costs a vector register and a slower load. So whole vectors get a
+// function of their own.
+template <class T, class Body>
+PDCONV_INLINE void with_masks(const Strip<T>& strip, Body&& body) {
+#if !PDCONV_MASK_REGISTERS
+  constexpr AllLanes kAll[3] = {};
+  if (strip.masks[0].all && strip.masks[1].all && strip.masks[2].all) return body(kAll);
+#endif
+  body(strip.masks);
+}
+
+template <class T, class LaneSet>
+__attribute__((noinline)) void filter_pass(const Strip<T>& strip, const LaneSet (&masks)[3],
+                                           const Vec<RealOf<T>>* weights, Vec<RealOf<T>> bias,
+                                           bool accumulate, bool relu, const Cursor<T>& out) {
+  Filtering<T> body(bias, accumulate, relu);
+  body.out = out;
+  slide<true, false>(strip, masks, weights, nullptr, body);
+}
+
+template <bool Affine, bool Filters, bool Products, class T, class LaneSet>
+__attribute__((noinline)) void backpropagate_pass(const Strip<T>& strip, const LaneSet (&masks)[3],
+                                                  const Vec<RealOf<T>>* weights,
+                                                  const InputCursors<T>& inputs,
+                                                  Vec<RealOf<T>>* weight_sums,
+                                                  AffineSums<RealOf<T>>& affine) {
+  Backpropagating<T, Affine> body(affine);
+  body.at = inputs;
+  slide<Filters, Products>(strip, masks, weights, weight_sums, body);
+  body.hand_back(affine);
+}
+
+// With few registers, the weights and their sums take turns while the strip is in the first cache.
+template <bool Affine, class... Arguments>
+PDCONV_INLINE void backpropagate(Arguments&&... arguments) {
+  constexpr bool kAtOnce = kRegisters >= 32;
+  backpropagate_pass<Affine, true, kAtOnce>(arguments...);
+  if constexpr (!kAtOnce) backpropagate_pass<Affine, false, true>(arguments...);
+}
+
+}  // namespace
+
+template <class T>
+void filter_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights, Vec<RealOf<T>> bias,
+                  bool accumulate, bool relu, Cursor<T> out) {
+  with_masks(strip, [&](const auto& masks) {
+    filter_pass(strip, masks, weights, bias, accumulate, relu, out);
+  });
+}
+
+template <class T>
+void backpropagate_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights,
+                         const InputCursors<T>& inputs, Vec<RealOf<T>>* weight_sums,
+                         AffineSums<RealOf<T>>& affine) {
+  with_masks(strip, [&](const auto& masks) {
+    affine.present ? backpropagate<true>(strip, masks, weights, inputs, weight_sums, affine)
+                   : backpropagate<false>(strip, masks, weights, inputs, weight_sums, affine);
+  });
+}
+
+#define PDCONV_INSTANTIATE(T, R)                                                             \
+  template void filter_strip(const Strip<T>&, const Vec<R>*, Vec<R>, bool, bool, Cursor<T>); \
+  template void backpropagate_strip(const Strip<T>&, const Vec<R>*, const InputCursors<T>&,  \
+                                    Vec<R>*, AffineSums<R>&);
+PDCONV_INSTANTIATE(float, float)
+PDCONV_INSTANTIATE(Half, float)
+PDCONV_INSTANTIATE(BFloat16, float)
+PDCONV_INSTANTIATE(double, double)
+
+}  // namespace pdconv::cpu

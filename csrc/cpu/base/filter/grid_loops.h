@@ -1,0 +1,31 @@
+// Filters by a 3x3 grid, whose windows share their loads so that each output takes three.
+#pragma once
+
+#include "cpu/base/filter/loop_bodies.h"
+#include "cpu/base/lane_masks.h"
+
+namespace pdconv::cpu {
+
+// A run of windows. A window's vector 3 * i + j is at centre + (i - 1) * step + across[j], in the
+// lanes of masks[j]. Zeros stand for what lies before the run, or after it, unless it has that.
+template <class T>
+struct Strip {
+  const T* centre;
+  Index count, step, across[3];
+  LaneMask<RealOf<T>> masks[3] = {};
+  bool has_before = true;
+  bool has_after = true;
+  Index ahead = 0;  // if not 0, each access also prefetches this many elements further on
+};
+
+// The output has the lanes of masks[1].
+template <class T>
+void filter_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights, Vec<RealOf<T>> bias,
+                  bool accumulate, bool relu, Cursor<T> out);
+
+template <class T>
+void backpropagate_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights,
+                         const InputCursors<T>& inputs, Vec<RealOf<T>>* weight_sums,
+                         AffineSums<RealOf<T>>& affine);
+
+}  // namespace pdconv::cpu

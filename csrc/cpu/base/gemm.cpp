@@ -1,0 +1,150 @@
+#include "cpu/base/gemm.h"
+
+#include <algorithm>
+
+#include "cpu/base/prefetch.h"
+
+namespace pdconv::cpu {
+namespace {
+
+constexpr int kMaxVectors = kRegisters == 32 ? 4 : 3;
+
+// The most rows whose sums fit in registers beside a row of B and a value of A.
+constexpr int rows_for(int vectors) { return std::min(8, (kRegisters - 1 - vectors) / vectors); }
+
+#ifdef __AVX512F__
+PDCONV_INLINE Vec<float> load_half_twice(const float* values) {
+  return _mm512_maskz_broadcast_f32x8(0xffff, _mm256_loadu_ps(values));
+}
+PDCONV_INLINE Vec<float> join_halves(Vec<float> low, Vec<float> high) {
+  return _mm512_mask_blend_ps(0xff00, low, high);
+}
+PDCONV_INLINE Vec<float> swap_halves(Vec<float> v) {
+  return _mm512_maskz_shuffle_f32x4(0xffff, v, v, 0x4e);
+}
+#endif
+
+// With `Paired`, the last vector is at most half full, so two rows share one. That saves a quarter
+// of the multiplications at the decoders' width of 24.
+template <class R, int Rows, int Vectors, bool Paired>
+PDCONV_INLINE void multiply_in_registers(const Product<R>& p, Index row, Index column) {
+  constexpr int L = kLanes<R>;
+  constexpr int kWhole = Vectors - Paired;
+  const Index a_row = p.a_row;
+  const Index a_depth = p.a_depth;
+  const Index b_depth = p.b_depth;
+  const Index depth = p.depth;
+  const auto load_vector = [](const R* values, int v) PDCONV_INLINE_LAMBDA {
+    if constexpr (Paired) {
+      if (v == kWhole) return load_half_twice(values + v * L);
+    }
+    return load(values + v * L);
+  };
+  Vec<R> sum[Rows][Vectors];
+  PDCONV_UNROLL
+  for (int v = 0; v < Vectors; ++v) {
+    const Vec<R> bias = p.bias ? load_vector(p.bias + column, v) : Vec<R>{};
+    PDCONV_UNROLL
+    for (int r = 0; r < Rows; ++r) sum[r][v] = bias;
+  }
+  for (Index term = 0; term < p.term_count; ++term) {
+    const R* a = p.a + p.terms[term].a + row * a_row;
+    const R* b = p.b + p.terms[term].b + column;
+#pragma GCC unroll 2
+    for (Index k = depth; k > 0; --k, a += a_depth, b += b_depth) {
+      Vec<R> weights[Vectors];
+      Vec<R> first_of_pair = {};
+      PDCONV_UNROLL
+      for (int v = 0; v < Vectors; ++v) weights[v] = load_vector(b, v);
+      PDCONV_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const Vec<R> value = splat(a[r * a_row]);
+        PDCONV_UNROLL
+        for (int v = 0; v < kWhole; ++v) sum[r][v] += value * weights[v];
+        if constexpr (Paired) {
+          if (r % 2 == 0) first_of_pair = value;
+          if (r % 2 || r == Rows - 1)
+            sum[r & ~1][kWhole] += join_halves(first_of_pair, value) * weights[kWhole];
+        }
+      }
+    }
+  }
+  if constexpr (Paired) {
+    PDCONV_UNROLL
+    for (int r = 1; r < Rows; r += 2) sum[r][kWhole] = swap_halves(sum[r - 1][kWhole]);
+  }
+  const auto for_each_sum = [&](auto&& visit) PDCONV_INLINE_LAMBDA {
+    PDCONV_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      PDCONV_UNROLL
+      for (int v = 0; v < Vectors; ++v) visit(sum[r][v], r, v);
+    }
+  };
+  const int last = static_cast<int>(std::min<Index>(L, p.columns - column - (Vectors - 1) * L));
+  if (p.relu) {
+    for_each_sum([](Vec<R>& value, int, int) PDCONV_INLINE_LAMBDA { value = relu(value); });
+  }
+  const auto combine = [&](const R* other, Index other_row, auto&& with) PDCONV_INLINE_LAMBDA {
+    other += row * other_row + column;
+    for_each_sum([&](Vec<R>& value, int r, int v) PDCONV_INLINE_LAMBDA {
+      const R* source = other + r * other_row + v * L;
+      value = with(value, v == Vectors - 1 ? load(source, last) : load(source));
+    });
+  };
+  if (p.addend) combine(p.addend, p.addend_row, [](Vec<R> a, Vec<R> b) { return a + b; });
+  if (p.gate) combine(p.gate, p.gate_row, [](Vec<R> a, Vec<R> b) { return relu_gradient(a, b); });
+  const Index c_row = p.c_row;
+  R* c = p.c + row * c_row + column;
+  for_each_sum([&](Vec<R>& value, int r, int v) PDCONV_INLINE_LAMBDA {
+    R* target = c + r * c_row + v * L;
+    v == Vectors - 1 ? store(target, value, last) : store(target, value);
+  });
+}
+
+template <class R, int Rows, int Vectors, bool Paired>
+__attribute__((noinline)) void multiply_rows(const Product<R>& p, Index row, Index column) {
+  Prefetcher* const prefetcher = Prefetcher::current();
+  // Leave a remainder that steps one row shorter divide, as much shorter ones run slower.
+  const Index rows = p.rows - row;
+  const Index shorter = (Rows - rows % Rows) % Rows * (Rows - 1);
+  for (const Index end = p.rows - std::min(shorter, rows); row < end; row += Rows) {
+    if (prefetcher) prefetcher->advance(Rows * Vectors * p.depth * p.term_count);
+    multiply_in_registers<R, Rows, Vectors, Paired>(p, row, column);
+  }
+  if constexpr (Rows > 1) {
+    if (row < p.rows) multiply_rows<R, Rows - 1, Vectors, Paired>(p, row, column);
+  }
+}
+
+template <class R, int Vectors = kMaxVectors>
+void multiply_panel(const Product<R>& p, Index column, int vectors) {
+  if constexpr (kLanes<R> == 16 && Vectors > 1) {
+    const bool paired =
+        vectors == Vectors && 2 * (p.columns - column) <= (2 * Vectors - 1) * kLanes<R>;
+    if (paired) return multiply_rows<R, rows_for(Vectors), Vectors, true>(p, 0, column);
+  }
+  if (vectors == Vectors) return multiply_rows<R, rows_for(Vectors), Vectors, false>(p, 0, column);
+  if constexpr (Vectors > 1) multiply_panel<R, Vectors - 1>(p, column, vectors);
+}
+
+}  // namespace
+
+template <class R>
+void multiply(const Product<R>& p) {
+  if (p.groups > 1) {
+    for (Index g = 0; g < p.groups; ++g) multiply(p.group(g));
+    return;
+  }
+  const Index vectors = ceil_div(p.columns, kLanes<R>);
+  const Index panels = ceil_div(vectors, kMaxVectors);
+  for (Index panel = 0; panel < panels; ++panel) {
+    const Index first = vectors * panel / panels;
+    const Index end = vectors * (panel + 1) / panels;
+    multiply_panel(p, first * kLanes<R>, static_cast<int>(end - first));
+  }
+}
+
+template void multiply(const Product<float>&);
+template void multiply(const Product<double>&);
+
+}  // namespace pdconv::cpu

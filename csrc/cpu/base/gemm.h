@@ -1,0 +1,66 @@
+// The matrix product that every dense CPU kernel is built on. Operands should sit in cache.
+#pragma once
+
+#include "cpu/base/simd.h"
+
+namespace pdconv::cpu {
+
+// Where one term of a sum of products starts in A and in B.
+struct Term {
+  Index a = 0;
+  Index b = 0;
+};
+
+// C = relu?(bias + sum over terms of A[term.a:] B[term.b:]) + addend, with A rows x depth and B
+// depth x columns. Terms are how a convolution's taps, or a tile's rows, join one product.
+template <class R>
+struct Product {
+  Index rows = 0;
+  Index columns = 0;
+  Index depth = 0;
+  const R* a = nullptr;
+  Index a_row = 0;  // any strides, so A may be transposed
+  Index a_depth = 1;
+  const R* b = nullptr;  // its rows and `bias` are read up to a whole vector
+  Index b_depth = 0;
+  R* c = nullptr;
+  Index c_row = 0;
+  const R* bias = nullptr;
+  bool relu = false;
+  const R* addend = nullptr;  // may be C itself
+  Index addend_row = 0;
+  const R* gate = nullptr;  // a ReLU's output: C becomes zero where this is
+  Index gate_row = 0;
+  const Term* terms = &kOneTerm;
+  Index term_count = 1;
+  // Repeats it all, this far on in A, in B, and in C with its bias, addend and gate.
+  Index groups = 1;
+  Index a_group = 0;
+  Index b_group = 0;
+  Index c_group = 0;
+
+  void add_to_c() {
+    addend = c;
+    addend_row = c_row;
+  }
+
+  Product group(Index g) const {
+    Product p = *this;
+    const auto moved = [&](auto* beside_c) { return beside_c ? beside_c + g * c_group : nullptr; };
+    p.groups = 1;
+    p.a += g * a_group;
+    p.b += g * b_group;
+    p.c = moved(c);
+    p.bias = moved(bias);
+    p.addend = moved(addend);
+    p.gate = moved(gate);
+    return p;
+  }
+
+  static constexpr Term kOneTerm = {};
+};
+
+template <class R>
+void multiply(const Product<R>& product);
+
+}  // namespace pdconv::cpu

@@ -1,0 +1,126 @@
+// Matrix products between tiles along channels, for the dense stencil and the block.
+#pragma once
+
+#include "cpu/base/gemm.h"
+#include "cpu/base/matrices.h"
+
+namespace pdconv::cpu {
+
+// Where a product's results go, and what happens to them on the way. Only `out` is required.
+template <class R>
+struct Epilogue {
+  Tile<R> out;
+  const R* bias = nullptr;
+  bool relu = false;
+  Tile<R> addend = {};
+  Tile<R> gate = {};
+
+  bool flat(Index columns) const {
+    return out.flat(columns) && addend.flat(columns) && gate.flat(columns);
+  }
+
+  // A product with these results, for `pixels` from (t, y, x) on, each `step` columns apart.
+  Product<R> product(Index t, Index y, Index x, Index pixels, Index step = 1) const {
+    Product<R> p;
+    p.rows = pixels;
+    p.columns = out.box.channels.size();
+    p.c = out.at(t, y, x);
+    p.c_row = step * out.pixel;
+    p.bias = bias;
+    p.relu = relu;
+    if (addend) {
+      p.addend = addend.at(t, y, x);
+      p.addend_row = step * addend.pixel;
+    }
+    if (gate) {
+      p.gate = gate.at(t, y, x);
+      p.gate_row = step * gate.pixel;
+    }
+    return p;
+  }
+};
+
+// Has `p` take `inputs` channels to `outputs` through `weights`. Where those are grouped, they have
+// only one group's share of the inputs, or of the outputs.
+template <class R>
+void use_weights(Product<R>& p, const Matrices<R>& weights, Index inputs, Index outputs) {
+  p.b = weights.data();
+  p.b_depth = weights.pitch();
+  p.depth = inputs;
+  p.columns = outputs;
+  if (inputs == weights.rows() && outputs == weights.columns()) return;
+  p.groups = inputs * outputs / (weights.rows() * weights.columns());
+  p.depth /= p.groups;
+  p.columns /= p.groups;
+  p.a_group = p.depth;
+  p.c_group = p.columns;
+  p.b_group = inputs == weights.rows() ? p.depth * weights.pitch() : p.columns;
+}
+
+// Has `p` add the products of `left` channels and `right` ones to matrix k of `sums`. Where those
+// are grouped, they have only one group's share of the left.
+template <class R>
+void use_sums(Product<R>& p, const Matrices<R>& sums, Index k, Index left, Index right) {
+  p.groups = left / sums.rows();
+  p.rows = sums.rows();
+  p.columns = right / p.groups;
+  p.a_group = p.rows;
+  p.b_group = p.columns;
+  p.c_group = p.columns;
+  p.c = sums.data() + k * sums.matrix_size();
+  p.c_row = sums.pitch();
+  p.add_to_c();
+}
+
+// A 1x1 convolution over a box of one frame.
+template <class R>
+void project(const Tile<R>& in, const Matrices<R>& weights, const Epilogue<R>& epilogue,
+             const Box& box) {
+  const Index t = box.frames.begin;
+  const Index x = box.columns.begin;
+  const Index columns = box.columns.size();
+  const Index step = in.flat(columns) && epilogue.flat(columns) ? box.rows.size() : 1;
+  for (Index y = box.rows.begin; y < box.rows.end; y += step) {
+    Product<R> p = epilogue.product(t, y, x, step * columns);
+    p.a = in.at(t, y, x);
+    p.a_row = in.pixel;
+    use_weights(p, weights, in.box.channels.size(), p.columns);
+    multiply(p);
+  }
+}
+
+// Matrix k of sums[i][j] += the sum over rows x columns pixels of left[i] * right[j].
+// Vectors of `right` may overhang.
+template <class R>
+void correlate(const Tile<R>& left, const R* left_start, const Tile<R>& right, const R* right_start,
+               Index rows, Index columns, const Matrices<R>& sums, Index k = 0) {
+  constexpr Index kMostTerms = 64;
+  if (left.flat(columns) && right.flat(columns)) {
+    columns *= rows;
+    rows = 1;
+  }
+  Term terms[kMostTerms];
+  Product<R> p;
+  p.depth = columns;
+  p.a = left_start;
+  p.a_row = 1;
+  p.a_depth = left.pixel;
+  p.b = right_start;
+  p.b_depth = right.pixel;
+  use_sums(p, sums, k, left.box.channels.size(), right.box.channels.size());
+  p.terms = terms;
+  for (Index y = 0; y < rows; y += kMostTerms) {
+    p.term_count = std::min(kMostTerms, rows - y);
+    for (Index i = 0; i < p.term_count; ++i) terms[i] = {(y + i) * left.row, (y + i) * right.row};
+    multiply(p);
+  }
+}
+
+// Enough pixels for a product to amortise its weights, and few enough to stay in the first cache.
+template <class R>
+Index band_pixels(Index channels) {
+  return std::clamp<Index>(tuning::kBandBytes / (channels * sizeof(R)), tuning::kLeastBandPixels,
+                           tuning::kMostBandPixels);
+}
+
+}  // namespace pdconv::cpu

@@ -1,0 +1,209 @@
+// The deformable backward pass through one slab of channels.
+#pragma once
+
+#include "cpu/base/gemm.h"
+#include "cpu/deform/sampling.h"
+
+namespace pdconv::cpu {
+
+// Adds the sum of each vector's lanes to the four `totals`.
+template <class R>
+PDCONV_INLINE void add_lane_sums(Vec<R> (&v)[4], R* totals) {
+  if constexpr (kLanes<R> < 4) {
+    for (int i = 0; i < 4; ++i) totals[i] += sum_lanes<R>(v[i]);
+  } else {
+    constexpr auto lanes = std::make_integer_sequence<int, kLanes<R>>{};
+    detail::trade_blocks<R, 1>(v[0], v[1], lanes);
+    detail::trade_blocks<R, 1>(v[2], v[3], lanes);
+    Vec<R> low = v[0] + v[1];
+    Vec<R> high = v[2] + v[3];
+    detail::trade_blocks<R, 2>(low, high, lanes);
+    low += high;
+    typename VectorOf<R, 4>::type quads[kLanes<R> / 4], sum;
+    std::memcpy(quads, &low, sizeof low);
+    std::memcpy(&sum, totals, sizeof sum);
+    PDCONV_UNROLL
+    for (const auto& quad : quads) sum += quad;
+    std::memcpy(totals, &sum, sizeof sum);
+  }
+}
+
+struct Wanted {
+  bool x, dots, weight;
+};
+
+// Holds a slab's weights, one image's cells, and the gradients of both, which all stay in cache.
+template <class R>
+class SlabBackward {
+ public:
+  SlabBackward(const DeformShape& shape, Index pitch, const Wanted& wanted)
+      : shape_(shape),
+        wanted_(wanted),
+        pitch_(pitch),
+        tap_size_(pitch * shape.group_out_channels),
+        grad_pitch_(shape.depthwise() ? pitch : pitch_for<R>(most_outputs())),
+        cells_(reads() ? shape.cells() * pitch : 0),
+        grad_cells_(wanted.x ? shape.cells() * pitch : 0),
+        weights_(Buffer<R>::zeros(shape.taps * tap_size_ + L)),
+        grad_weights_(shape.taps * tap_size_),
+        grads_(Buffer<R>::zeros(kTilePixels * grad_pitch_)),
+        columns_(Buffer<R>::zeros(kTilePixels * pitch + L)) {}
+
+  // The weight's gradient goes on from `partial`, or from zero if that is absent.
+  void begin_slab(const Range& slab, const View& weight, const View& partial) {
+    // Lanes past the slab's end are multiplied by zero, so they must hold nothing infinite.
+    if (reads() && slab.size() != slab_.size()) zero(cells_, shape_.cells() * pitch_);
+    slab_ = slab;
+    if (wanted_.x || wanted_.dots) move_weights(read_span<R>, weight, weights_);
+    zero(grad_weights_, shape_.taps * tap_size_);
+    if (partial) move_weights(read_span<R>, partial, grad_weights_);
+  }
+
+  void end_slab(const View& grad_weight) {
+    if (wanted_.weight) move_weights(write_span<R>, grad_weight, grad_weights_);
+  }
+
+  void begin_image(const View& x, Index image) {
+    if (reads()) move_image(read_span<R>, x, image, cells_);
+    if (wanted_.x) zero(grad_cells_, shape_.cells() * pitch_);
+  }
+
+  void end_image(const View& grad_x, Index image) {
+    if (wanted_.x) move_image(write_span<R>, grad_x, image, grad_cells_);
+  }
+
+  // Adds to `dots`, which is (taps, kTilePixels, 4 corners).
+  void add_tile(const View& grad, Index image, const Range& tile, const TapSamples<R>* samples,
+                R* dots) {
+    const Index first = slab_.begin / shape_.group_channels * shape_.group_out_channels;
+    const Index end = ceil_div(slab_.end, shape_.group_channels) * shape_.group_out_channels;
+    read_span(grad, {image, first, end - first, tile.begin, tile.size()},
+              Block<R>{grads_.data(), grad_pitch_, 1});
+    for (int k = 0; k < shape_.taps; ++k, dots += 4 * kTilePixels) {
+      if (shape_.depthwise()) {
+        visit_tap<true>(k, samples[k], tile.size(), dots);
+        continue;
+      }
+      if (wanted_.x || wanted_.dots) multiply_tap(k, first, tile.size(), false);
+      visit_tap<false>(k, samples[k], tile.size(), dots);
+      if (wanted_.weight) multiply_tap(k, first, tile.size(), true);
+    }
+  }
+
+ private:
+  static constexpr int L = kLanes<R>;
+  using Move = void (*)(const View&, const PixelSpan&, const Block<R>&);
+
+  bool reads() const { return wanted_.dots || wanted_.weight; }
+  static void zero(const Buffer<R>& buffer, Index count) { std::fill_n(buffer.data(), count, R{}); }
+
+  Index most_outputs() const {
+    const Index groups = ceil_div(pitch_, shape_.group_channels) + 1;
+    return std::min(shape_.out_channels, groups * shape_.group_out_channels);
+  }
+
+  // `packed` is (tap, output channel within its group, channel of the slab).
+  void move_weights(Move move, const View& weight, const Buffer<R>& packed) const {
+    if (shape_.depthwise()) {
+      return move(as_image(weight), {0, slab_.begin, slab_.size(), 0, shape_.taps},
+                  {packed.data(), tap_size_, 1});
+    }
+    for_each_weight_group(shape_, slab_, [&](const Range& channels, const Range& outputs) {
+      const Index within = channels.begin % shape_.group_channels;
+      for (Index o = 0; o < outputs.size(); ++o) {
+        move(weight, {outputs.begin + o, within, channels.size(), 0, shape_.taps},
+             {&packed[o * pitch_ + channels.begin - slab_.begin], tap_size_, 1});
+      }
+    });
+  }
+
+  void move_image(Move move, const View& tensor, Index image, const Buffer<R>& cells) const {
+    for (int y = 0; y < shape_.height; ++y) {
+      move(tensor, {image, slab_.begin, slab_.size(), Index{y} * shape_.width, shape_.width},
+           {&cells[shape_.cell(y, 0) * pitch_], pitch_, 1});
+    }
+  }
+
+  // Either columns = grads @ weights, or the weights' gradient += grads^T @ columns.
+  void multiply_tap(int tap, Index first_output, Index pixels, bool for_weights) {
+    for_each_weight_group(shape_, slab_, [&](const Range& channels, const Range& outputs) {
+      const Index lane = channels.begin - slab_.begin;
+      Product<R> product;
+      product.columns = channels.size();
+      product.a = &grads_[outputs.begin - first_output];
+      product.b_depth = pitch_;
+      product.c_row = pitch_;
+      if (for_weights) {
+        product.rows = outputs.size();
+        product.depth = pixels;
+        product.a_row = 1;
+        product.a_depth = grad_pitch_;
+        product.b = &columns_[lane];
+        product.c = &grad_weights_[tap * tap_size_ + lane];
+        product.add_to_c();
+      } else {
+        product.rows = pixels;
+        product.depth = outputs.size();
+        product.a_row = grad_pitch_;
+        product.b = &weights_[tap * tap_size_ + lane];
+        product.c = &columns_[lane];
+      }
+      multiply(product);
+    });
+  }
+
+  template <bool Depthwise>
+  void visit_tap(int tap, const TapSamples<R>& samples, Index pixels, R* dots) {
+    if (!wanted_.x) return visit_samples<Depthwise, true, false>(tap, samples, pixels, dots);
+    if (!reads()) return visit_samples<Depthwise, false, true>(tap, samples, pixels, dots);
+    visit_samples<Depthwise, true, true>(tap, samples, pixels, dots);
+  }
+
+  // The one pass over the corners. It replaces each column's gradient by the column itself.
+  template <bool Depthwise, bool Reads, bool Scatters>
+  void visit_samples(int tap, const TapSamples<R>& samples, Index pixels, R* dots) {
+    const Index pitch = pitch_;
+    const Index down = pitch * shape_.cell_row();
+    const Index last = (slab_.size() - 1) / L * L;
+    const Mask<R> last_lanes = first_lanes<R>(static_cast<int>(slab_.size() - last));
+    const R* cells = cells_.data();
+    const R* weights = &weights_[tap * tap_size_];
+    R* grad_cells = grad_cells_.data();
+    R* grad_weights = &grad_weights_[tap * tap_size_];
+    R* row = Depthwise ? grads_.data() : columns_.data();
+    for (Index p = 0; p < pixels; ++p, row += pitch) {
+      const Corners<R> corners(samples, p, pitch, down);
+      Vec<R> dot[4] = {};
+      const auto visit = [&](Index c, bool ragged) PDCONV_INLINE_LAMBDA {
+        const Vec<R> incoming = load(row + c);
+        Vec<R> grad = Depthwise ? incoming * load(weights + c) : incoming;
+        if (ragged) grad = last_lanes ? grad : Vec<R>{};
+        if constexpr (Reads) {
+          const Vec<R> value = corners.value(cells + c);
+          PDCONV_UNROLL
+          for (int i = 0; i < 4; ++i) dot[i] += grad * load(cells + c + corners.at[i]);
+          Depthwise ? store(grad_weights + c, load(grad_weights + c) + incoming * value)
+                    : store(row + c, value);
+        }
+        if constexpr (Scatters) {
+          PDCONV_UNROLL
+          for (int i = 0; i < 4; ++i) {
+            R* target = grad_cells + c + corners.at[i];
+            store(target, load(target) + grad * corners.share[i]);
+          }
+        }
+      };
+      for (Index c = 0; c < last; c += L) visit(c, false);
+      visit(last, true);
+      if constexpr (Reads) add_lane_sums<R>(dot, dots + 4 * p);
+    }
+  }
+
+  const DeformShape& shape_;
+  const Wanted wanted_;
+  const Index pitch_, tap_size_, grad_pitch_;
+  Range slab_ = {0, 0};
+  Buffer<R> cells_, grad_cells_, weights_, grad_weights_, grads_, columns_;
+};
+
+}  // namespace pdconv::cpu

@@ -1,0 +1,198 @@
+// The dense stencil's backward pass.
+
+#include "cpu/base/channel_sums.h"
+#include "cpu/base/partial_sums.h"
+#include "cpu/base/pool_tiles.h"
+#include "cpu/base/prefetch.h"
+#include "cpu/base/tile_access.h"
+#include "cpu/dense/convolver.h"
+#include "cpu/dense/few_channels.h"
+#include "cpu/kernels.h"
+
+namespace pdconv::cpu {
+namespace {
+
+// Loads the gradient of the convolution itself: from before the ReLU or the pool.
+template <class R>
+class GradientLoader {
+ public:
+  GradientLoader(const View& grad, const View& relu_out, const View& winners)
+      : grad_(grad), winners_(winners), pooled_(grad), relu_out_(relu_out) {}
+
+  Tile<R> load(const Box& box) {
+    if (winners_) {
+      const Box windows = pooled(box);
+      const Box inside = windows.within(grad_);
+      const Tile<R> tile = scratch_.tile<R>(unpooled(windows));
+      if (inside.pixels() != windows.pixels()) clear_tile(tile);
+      if (!inside.empty()) unpool_tile(pooled_.read(inside), winners_, tile);
+      return tile;
+    }
+    const Tile<R> tile = scratch_.tile<R>(box);
+    load_tile(grad_, tile);
+    const Box inside = box.within(grad_);
+    if (inside.empty()) return tile;
+    if (const Tile<R> gate = relu_out_.read(inside)) apply_gate(tile, gate);
+    return tile;
+  }
+
+ private:
+  static void apply_gate(const Tile<R> tile, const Tile<R> gate) {
+    const Box& box = gate.box;
+    const Index channels = box.channels.size();
+    for_each_band(box, 1, [&](const Box& row) {
+      R* value = tile.at(row);
+      const R* out = gate.at(row);
+      for (Index x = box.columns.size(); x > 0; --x, value += tile.pixel, out += gate.pixel) {
+        for (Index c = 0; c < channels; c += kLanes<R>) {
+          const int lanes = static_cast<int>(std::min<Index>(kLanes<R>, channels - c));
+          store(value + c, relu_gradient(cpu::load(value + c), cpu::load(out + c, lanes)));
+        }
+      }
+    });
+  }
+
+  const View &grad_, &winners_;
+  TileAccess<R> pooled_, relu_out_;
+  Scratch scratch_;
+};
+
+// Adds what the inputs in `band`, standing in for the frames `copies`, give each tap's gradient.
+template <class R>
+void add_weight_gradient(const Stencil& stencil, const View& outputs, const Tile<R>& x,
+                         const Tile<R>& grad, const Box& band, Range copies,
+                         const Matrices<R>& sums) {
+  const Index sy = stencil.stride_y;
+  const Index sx = stencil.stride_x;
+  for (Index copy = copies.begin; copy < copies.end; ++copy) {
+    for (int k = 0; k < stencil.count; ++k) {
+      const Tap tap = stencil.taps[k];
+      const Box shifted = {band.n,
+                           {},
+                           {copy - tap.t, copy - tap.t + 1},
+                           {band.rows.begin - tap.y, band.rows.end - tap.y},
+                           {band.columns.begin - tap.x, band.columns.end - tap.x}};
+      const Box reached = divided(shifted, sy, sx).within(outputs);
+      if (reached.empty()) continue;
+      const R* inputs = x.at(band.frames.begin, reached.rows.begin * sy + tap.y,
+                             reached.columns.begin * sx + tap.x);
+      correlate(x.stepping(sy, sx), inputs, grad, grad.at(reached), reached.rows.size(),
+                reached.columns.size(), sums, k);
+    }
+  }
+}
+
+// One tile of the output's gradient, with its halo, serves all three gradients.
+template <class R>
+Path backward(int threads, const Stencil& stencil, const View& grad, const View& x,
+              const View& weight, bool relu_input, const View& relu_out, const View& winners,
+              const View& grad_x, const View& grad_weight, const View& grad_bias) {
+  const Index inputs = x.size[kChannel];
+  const Index outputs = grad.size[kChannel];
+  const Matrices<R> weights(grad_x ? weight : View{}, 0, 1, threads);
+  const View unpooled_outputs = output_shape(stencil, x);
+  const auto square = Square::over(stencil, -1, x, weight, inputs / weight.size[1]);
+  const Matrices<R> transformed(square && grad_x ? 16 : 0, outputs, weight.size[1]);
+  if (square && grad_x) transform_weights(*square, weights, transformed, threads);
+  const Index sy = stencil.stride_y;
+  const Index sx = stencil.stride_x;
+  const Tiling tiling =
+      dense_tiling<R>(threads, stencil, x, x, weight, {1, 1.0 / (sy * sx)}, square);
+  const PartialMatrices<R> partials(grad_weight ? tiling.parts() : 0, stencil.count, weight.size[1],
+                                    outputs);
+  PartialChannelSums totals(tiling.parts(), 1, outputs);
+  const Reach reach(stencil);
+  parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
+    GradientLoader<R> loader(grad, relu_out, winners);
+
+    TileAccess<R> input(x);
+    TileAccess<R> output(grad_x);
+    Convolver<R> convolver(stencil, -1, unpooled_outputs, weights);
+    const Matrices<R>* sums = grad_weight ? &partials.start(part) : nullptr;
+    std::optional<Winograd<R>> winograd;
+    if (square) winograd.emplace(*square, transformed, sums);
+    const auto replicas = [&](Range frames) {
+      return with_replicas(frames, x.size[kTime], stencil, reach);
+    };
+    const auto gathered = [&](const Box& box) {
+      return divided(reach.reversed().around(box.with_channels(outputs)), sy, sx);
+    };
+    Prefetcher prefetcher(inputs > outputs ? x : grad);
+    for (Index item = begin; item < end; ++item) {
+      const Box box = tiling[item];
+      const Box next = tiling[item + 1];
+      const Box around = gathered(next);
+      const Box reads = winners ? pooled(around) : around;
+      prefetcher.plan(
+          {{grad, reads}, {winners ? winners : relu_out, reads}, {x, next}, {grad_x, next}});
+      Box padded = square ? square->covering(box) : box;
+      const Range frames = replicas(box.frames);
+      padded.frames = {frames.begin, std::max(frames.end, padded.frames.end)};
+      const Tile<R> g = loader.load(gathered(padded));
+      const Tile<R> in = relu_input || grad_weight
+                             ? input.read(box, {false, nullptr, nullptr, relu_input})
+                             : Tile<R>{};
+      Epilogue<R> epilogue{output.open(box), nullptr, false, {}, relu_input ? in : Tile<R>{}};
+      const auto gather = [&](const Box& band, Range copies) {
+        if (copies.empty()) return;
+        if (grad_x) convolver.run(g, epilogue, band, copies);
+        if (sums) add_weight_gradient(stencil, unpooled_outputs, in, g, band, copies, *sums);
+      };
+      if (winograd) {
+        winograd->run(g, box, epilogue, in);
+        epilogue.addend = epilogue.out;
+      }
+      for_each_band(box, band_pixels<R>(inputs + outputs) * sy * sx, [&](const Box& band) {
+        const Range copies = replicas(band.frames);
+        if (!winograd) return gather(band, copies);
+        gather(band, {copies.begin, band.frames.begin});
+
+        gather(band, {band.frames.end, copies.end});
+      });
+      output.close();
+      if (grad_bias)
+        add_channel_sums(VectorAxis::kChannels, g, box.with_channels(outputs), totals.row(part, 0));
+    }
+    if (winograd) winograd->finish();
+  });
+  if (grad_weight) partials.write(grad_weight, 1, 0);
+  if (grad_bias) totals.write(0, outputs, grad_bias.at<R>());
+  return square ? paths::kWinograd : paths::kMatrixProduct;
+}
+
+// The bias's gradient alone, as that of a 1x1 whose input has the shape of the outputs.
+template <class R>
+void bias_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
+                   const View& weight, const View& relu_out, const View& winners,
+                   const View& grad_bias) {
+  if (!relu_out && !winners) return sum_channels(threads, grad, grad_bias);
+  Stencil point;
+  point.count = 1;
+  backward<R>(threads, point, grad, output_shape(stencil, x), weight, false, relu_out, winners, {},
+              {}, grad_bias);
+}
+
+}  // namespace
+
+Path dense_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
+                    const View& weight, bool relu_input, const View& relu_out, const View& winners,
+                    const View& grad_x, const View& grad_weight, const View& grad_bias) {
+  return with_real_type(x.dtype, [&](auto real) {
+    using R = decltype(real);
+    const bool bias_apart = grad_bias && (is_strided(stencil) || !tiles_cover_outputs(stencil));
+    if (bias_apart)
+      bias_backward<R>(threads, stencil, grad, x, weight, relu_out, winners, grad_bias);
+    const View& bias_here = bias_apart ? View{} : grad_bias;
+    if (!grad_x && !grad_weight && !bias_here) return paths::kChannelSums;
+    if (!winners &&
+        few_channels_backward_wins(stencil, x, grad, weight, bool(grad_x), bool(grad_weight))) {
+      few_channels_backward(threads, stencil, grad, x, weight, relu_input, relu_out, grad_x,
+                            grad_weight, bias_here);
+      return paths::kFewChannels;
+    }
+    return backward<R>(threads, stencil, grad, x, weight, relu_input, relu_out, winners, grad_x,
+                       grad_weight, bias_here);
+  });
+}
+
+}  // namespace pdconv::cpu

@@ -1,0 +1,106 @@
+// The dense stencil's forward pass.
+
+#include "cpu/base/pool_tiles.h"
+#include "cpu/base/prefetch.h"
+#include "cpu/base/tile_access.h"
+#include "cpu/dense/convolver.h"
+#include "cpu/dense/few_channels.h"
+#include "cpu/kernels.h"
+
+namespace pdconv::cpu {
+namespace {
+
+template <class R>
+Path forward(int threads, const Stencil& stencil, const View& x, const View& weight,
+             const View& bias, const View& residual, bool relu_input, bool relu, const View& out,
+             const View& winners) {
+  const Matrices<R> weights(weight, 1, 0, threads);
+  const Matrices<R> biases(bias, 1, 0);
+  const Index inputs = x.size[kChannel];
+  const Index outputs = out.size[kChannel];
+  const auto square =
+      winners ? std::nullopt : Square::over(stencil, 1, out, weight, inputs / weight.size[1]);
+  const Matrices<R> transformed(square ? 16 : 0, weights.rows(), outputs);
+  if (square) transform_weights(*square, weights, transformed, threads);
+  const Index sy = stencil.stride_y;
+  const Index sx = stencil.stride_x;
+  const double pooled_pixels = winners ? 4 : 1;
+  const Tiling tiling = dense_tiling<R>(threads, stencil, out, x, weight,
+                                        {pooled_pixels * sy * sx, pooled_pixels}, square);
+  const Reach reach(stencil);
+
+  parallel_claims(tiling.parts(), tiling.size(), [&](auto&& take) {
+    Scratch input, unpooled_output;
+    TileAccess<R> plain_input(x);
+    TileAccess<R> addend(residual);
+    TileAccess<R> output(out);
+    Convolver<R> convolver(stencil, 1, x, weights);
+    std::optional<Winograd<R>> winograd;
+    if (square) winograd.emplace(*square, transformed, nullptr);
+    Prefetcher prefetcher(inputs > outputs ? x : out);
+    const auto reads = [&](const Box& box) {
+      return reach.around(winners  ? unpooled(box)
+                          : square ? square->covering(box)
+                                   : box,
+                          sy, sx)
+          .with_channels(inputs);
+    };
+    for (Index item; take(item);) {
+      const Box box = tiling[item];
+      const Box next = tiling[item + 1];
+      const Box needed = reads(box);
+      prefetcher.plan({{x, reads(next)}, {residual, next}, {out, next}, {winners, next}});
+      Tile<R> in;
+      if (is_point(stencil) && !relu_input) {
+        in = plain_input.read(needed);
+      } else {
+        in = input.packed_tile<R>(needed);
+        load_tile(x, in, {stencil.replicate_time, nullptr, nullptr, relu_input});
+      }
+      const Epilogue<R> epilogue{output.open(box), biases.data(), relu, addend.read(box)};
+      const auto convolve_band = [&](const Box& band) {
+        if (!winners) return convolver.run(in, epilogue, band, band.frames);
+        // In pieces that are still in the first cache when they are pooled.
+        const Index length = band.columns.size();
+        const Index pieces = ceil_div(length * outputs, tuning::kPooledPieceValues);
+        const Index step = round_up(ceil_div(length, pieces), 3);
+        for (Index i = 0; i < length; i += step) {
+          Box piece = band;
+          piece.columns =
+              overlap(band.columns, {band.columns.begin + i, band.columns.begin + i + step});
+          const Tile<R> large = unpooled_output.tile<R>(unpooled(piece));
+          convolver.run(in, {large, biases.data()}, large.box, band.frames);
+          pool_tile(large, epilogue.out.part(piece), winners);
+        }
+      };
+      if (winograd) {
+        winograd->run(in, box, epilogue);
+      } else {
+        for_each_band(box, winners ? 1 : band_pixels<R>(inputs + outputs), convolve_band);
+      }
+      output.close();
+    }
+  });
+  return square ? paths::kWinograd : paths::kMatrixProduct;
+}
+
+}  // namespace
+
+Path dense_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
+                   const View& bias, const View& residual, bool relu_input, bool relu,
+                   const View& out, const View& winners) {
+  if (!winners && few_channels_forward_wins(stencil, x, out, weight)) {
+    few_channels_forward(threads, stencil, x, weight, bias, residual, relu_input, relu, out);
+    return paths::kFewChannels;
+  }
+  return with_real_type(x.dtype, [&](auto real) {
+    return forward<decltype(real)>(threads, stencil, x, weight, bias, residual, relu_input, relu,
+                                   out, winners);
+  });
+}
+
+bool suits_winograd(const Stencil& stencil, Index group_inputs, Index group_outputs) {
+  return Square::of(stencil, 1, group_inputs, group_outputs).has_value();
+}
+
+}  // namespace pdconv::cpu

@@ -1,0 +1,33 @@
+// The names that the entry points return. docs/cpu.md says when each path runs, and
+// tests/kernels/test_cpu_paths.py fails unless each is reached.
+#pragma once
+
+namespace pdconv::cpu {
+
+using Path = const char*;
+
+namespace paths {
+
+// Kernels that treat each channel alone, on tiles or on the tensors' own memory, with their vectors
+// along one axis.
+constexpr Path kTiledChannels = "tiled along channels";
+constexpr Path kTiledColumns = "tiled along columns";
+constexpr Path kUntiledChannels = "untiled along channels";
+constexpr Path kUntiledChannelsDownward = "untiled along channels, down the rows";
+constexpr Path kUntiledColumns = "untiled along columns";
+
+// The dense stencil.
+constexpr Path kMatrixProduct = "matrix product";
+constexpr Path kWinograd = "winograd";
+constexpr Path kFewChannels = "few channels";
+
+// Deformable convolution: dense or grouped, and depthwise.
+constexpr Path kSampledProduct = "sampled product";
+constexpr Path kSampledFilter = "sampled filter";
+
+// Backward passes that need no stencil: a bias's alone, and that of a plain batch norm.
+constexpr Path kChannelSums = "channel sums";
+constexpr Path kScaleAndShift = "scale and shift";
+
+}  // namespace paths
+}  // namespace pdconv::cpu
