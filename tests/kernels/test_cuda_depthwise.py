@@ -59,7 +59,7 @@ STENCILS = {
 }
 
 
-def check_depthwise(stencil, x, grad_layout, fused):
+def check_depthwise(stencil, x, grad_layout, neighbours):
     kernels, channels = kernels_for(x), x.shape[1]
     shape = (*x.shape[:2], *stencil.output_size(x.shape[2:]))
     weight, bias = parameter(x, channels, len(stencil.taps)), parameter(x, channels)
@@ -67,7 +67,7 @@ def check_depthwise(stencil, x, grad_layout, fused):
     kernels.depthwise_forward(stencil, x, weight, bias, out)
     assert_close([out], [Depthwise().reference(*exact(x, weight, bias), stencil.text)])
 
-    affine, carry = companions(x, grad_layout) if fused else (None, None)
+    affine, carry = companions(x, grad_layout) if neighbours else (None, None)
     grad = activation(shape, x.device, x.dtype, grad_layout, mean=0.5)
     found = [poisoned(tensor) for tensor in (x, weight, bias, affine)]
     kernels.depthwise_backward(stencil, grad, x, weight, affine, carry, *found)
@@ -76,10 +76,10 @@ def check_depthwise(stencil, x, grad_layout, fused):
     assert_gradients(found, gradients(y, grad, *inputs), carry)
 
 
-def check_moments(stencil, x, carry_layout, fused):
+def check_moments(stencil, x, carry_layout, neighbours):
     kernels, branches = kernels_for(x), max(stencil.readers).bit_length()
     weight = parameter(x, branches, x.shape[1], len(stencil.taps))
-    affine, carry = companions(x, carry_layout) if fused else (None, None)
+    affine, carry = companions(x, carry_layout) if neighbours else (None, None)
     grad = parameter(x, 2, branches, x.shape[1])
     moments, found = poisoned(grad), [poisoned(tensor) for tensor in (x, weight, affine)]
     kernels.moments_forward(stencil, x, weight, affine, moments)
@@ -112,7 +112,7 @@ def has_time(stencil):
 @pytest.mark.parametrize("name", STENCILS)
 def test_every_footprint_over_several_tiles(provider, check, layout, name):
     shape = (2, 8, 5, 6, 40) if has_time(STENCILS[name]) else (1, 36, 19, 12)
-    check(STENCILS[name], activation(shape, provider, layout=layout), layout, fused=True)
+    check(STENCILS[name], activation(shape, provider, layout=layout), layout, neighbours=True)
 
 
 @on_gpu_kernels
@@ -122,21 +122,26 @@ def test_every_footprint_over_several_tiles(provider, check, layout, name):
 @pytest.mark.parametrize("size", [8, 12, 7])
 def test_every_dtype_and_pack(provider, check, dtype, layout, size):
     shape = (2, size, 5, 6) if layout == "interleaved" else (1, 2, 9, 64 + size)
-    check(STENCILS["radial"], activation(shape, provider, dtype, layout), layout, fused=False)
+    check(STENCILS["radial"], activation(shape, provider, dtype, layout), layout, neighbours=False)
 
 
 @on_gpu_kernels
 @pytest.mark.parametrize("check", [check_depthwise, check_moments])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_blocks_that_take_many_tiles(provider, check, layout):
-    check(STENCILS["3x3"], activation((4, 3, 90, 140), provider, layout=layout), layout, fused=True)
+    check(
+        STENCILS["3x3"],
+        activation((4, 3, 90, 140), provider, layout=layout),
+        layout,
+        neighbours=True,
+    )
 
 
 @pytest.mark.parametrize("provider", ["emulated"], indirect=True)
 @pytest.mark.parametrize("check", [check_depthwise, check_moments])
 def test_tiles_fit_the_shared_memory_of_compute_capability_7_5(provider, monkeypatch, check):
     monkeypatch.setattr(kernels_for(torch.empty(0)), "shared_bytes", 64 * 1024)
-    check(STENCILS["radial"], activation((4, 2, 64, 8), provider), "planar", fused=True)
+    check(STENCILS["radial"], activation((4, 2, 64, 8), provider), "planar", neighbours=True)
 
 
 ANY_LAYOUT = st.sampled_from(
@@ -158,15 +163,15 @@ ANY_LAYOUT = st.sampled_from(
     ),
     dtype=st.sampled_from(FLOATS),
     layouts=st.tuples(ANY_LAYOUT, ANY_LAYOUT),
-    fused=st.booleans(),
+    neighbours=st.booleans(),
 )
-def test_any_shape_and_strides(provider, stencil, shape, dtype, layouts, fused):
+def test_any_shape_and_strides(provider, stencil, shape, dtype, layouts, neighbours):
     assume(min(stencil.output_size(shape[2:])) > 0)
     x = activation(shape, provider, dtype, layouts[0])
-    check_depthwise(stencil, x, layouts[1], fused)
+    check_depthwise(stencil, x, layouts[1], neighbours)
     # The variance of a few equal values is all rounding.
     if layouts[0] != "expanded" and x[:, 0].numel() > 16:
-        check_moments(stencil, x, layouts[1], fused)
+        check_moments(stencil, x, layouts[1], neighbours)
 
 
 @on_gpu_kernels
@@ -207,5 +212,5 @@ def test_common_stencils_are_tiled_and_so_store_no_branch(provider, monkeypatch,
         kernels_for(torch.empty(0)), "scratch", lambda size: requests.append(size) or allocate(size)
     )
     x = activation((2, 4, 4, 24, 24), provider, layout=layout)
-    check_moments(STENCILS[name], x, layout, fused=False)
+    check_moments(STENCILS[name], x, layout, neighbours=False)
     assert 0 < max(requests) < x.numel()

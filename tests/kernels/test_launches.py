@@ -47,4 +47,4 @@ def test_sdnet_at_batch_1_has_few_launches_that_fill_the_gpu():
 def test_warming_up_launches_a_cases_forward_and_backward():
     with recorded() as launches:
         warm_up("block/3x91x53x47/step/channels-last/fp32", torch.device("cpu"))
-    assert {"_forward", "_backward"} <= {launch.name for launch in launches}
+    assert {"_block_forward", "_block_backward"} <= {launch.name for launch in launches}

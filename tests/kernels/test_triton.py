@@ -2,11 +2,13 @@
 
 import gc
 import weakref
+from copy import deepcopy
 from itertools import product
 
 import pytest
 import torch
 
+import pdconv
 from pdconv.ops.block import Block
 from pdconv.ops.dense import Dense
 from pdconv.ops.dispatch import kernels_for
@@ -26,11 +28,12 @@ from ..support.operators import (
     parameter,
     poisoned,
 )
-from ..support.providers import HAS_GPU
+from ..support.providers import HAS_GPU, on_one_gpu
 
-pytestmark = pytest.mark.parametrize("provider", ["cuda" if HAS_GPU else "emulated"], indirect=True)
+pytestmark = on_one_gpu
 
 PLAIN = Stencil(on_images(SQUARE))
+TENSOR_CORES = [(torch.float32, True), (torch.bfloat16, False), (torch.float16, False)]
 STENCILS = {
     "1x1": POINT,
     "two rates": Stencil(on_images((r * y, r * x) for r in (1, 3) for y, x in SQUARE)),
@@ -42,7 +45,31 @@ STENCILS = {
 }
 
 
-def rounded(x, *shape):
+@pytest.fixture(autouse=True, params=[True, *[False] * HAS_GPU], ids="tf32={}".format)
+def tf32(request, provider, monkeypatch):
+    """PyTorch's default. The interpreter is slow, so there only some tests also run without it."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", request.param)
+    return request.param
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The arguments of each Triton kernel's latest launch, by its name."""
+    from pdconv.kernels.triton.launches import Launch
+
+    found = {}
+    call = Launch.__call__
+
+    def record(launch, *operands):
+        arguments = zip(launch.kernel.arg_names, (*operands, *launch.arguments), strict=True)
+        found[launch.kernel.fn.__name__] = dict(arguments)
+        call(launch, *operands)
+
+    monkeypatch.setattr(Launch, "__call__", record)
+    return found
+
+
+def coarse(x, *shape):
     """Weights that every dtype holds exactly, so that no ReLU flips for their rounding."""
     return (parameter(x, *shape) * 8).round() / 64
 
@@ -52,32 +79,35 @@ def precision_of(x):
     return torch.float16 if tf32 else x.dtype
 
 
-def check_dense(stencil, x, outputs, other_layout, fused, wanted=(0, 1, 2)):
+def check_dense(stencil, x, outputs, other_layout, neighbours, wanted=(0, 1, 2)):
     kernels, shape = kernels_for(x), (len(x), outputs, *stencil.output_size(x.shape[2:]))
-    weight, bias = rounded(x, outputs, x.shape[1], len(stencil.taps)), parameter(x, outputs)
+    weight, bias = coarse(x, outputs, x.shape[1], len(stencil.taps)), parameter(x, outputs)
     grad, out = activation(shape, x.device, x.dtype, other_layout, 0.5), poisoned(x, shape)
     kernels.dense_forward(
-        stencil, x, weight, bias, None if fused else grad, fused, fused, out, None
+        stencil, x, weight, bias, None if neighbours else grad, neighbours, neighbours, out, None
     )
     inputs = exact(x, weight, bias)
-    residual = None if fused else grad.cpu()
-    expected = Dense().reference(*inputs, residual, stencil.text, fused, fused, False, False)
+    residual = None if neighbours else grad.cpu()
+    expected = Dense().reference(
+        *inputs, residual, stencil.text, neighbours, neighbours, False, False
+    )
     assert_close([out], [expected], precision_of(x))
 
     found = [
         poisoned(tensor) if i in wanted else None for i, tensor in enumerate((x, weight, bias))
     ]
-    gate = out.copy_(expected.detach()) if fused else None
-    kernels.dense_backward(stencil, grad, x, weight, fused, gate, None, *found)
+    gate = out.copy_(expected.detach()) if neighbours else None
+    kernels.dense_backward(stencil, grad, x, weight, neighbours, gate, None, *found)
     assert_close(found, gradients(expected, grad, *inputs), precision_of(x))
 
 
-def check_block(stencil, x, outputs, grad_layout, fused):
+def check_block(stencil, x, outputs, grad_layout, neighbours):
     kernels, channels = kernels_for(x), x.shape[1]
-    weight, pointwise = parameter(x, channels, len(stencil.taps)), rounded(x, outputs, channels)
-    shortcut = rounded(x, outputs, channels) if outputs != channels else None
+    weight, pointwise = parameter(x, channels, len(stencil.taps)), coarse(x, outputs, channels)
+    shortcut = coarse(x, outputs, channels) if outputs != channels else None
     hidden_bias, affine, bias = (
-        parameter(x, *shape) if fused else None for shape in ([channels], [2, channels], [outputs])
+        parameter(x, *shape) if neighbours else None
+        for shape in ([channels], [2, channels], [outputs])
     )
     tensors = (x, weight, hidden_bias, affine, pointwise, shortcut, bias)
     out = poisoned(x, (len(x), outputs, *x.shape[2:]))
@@ -96,27 +126,67 @@ def check_block(stencil, x, outputs, grad_layout, fused):
 def test_dense_stencils(provider, layout, name):
     stencil = STENCILS[name]
     shape = (2, 3, 6, 7) if stencil.low[0] == stencil.high[0] else (1, 3, 5, 5, 9)
-    check_dense(stencil, activation(shape, provider, layout=layout), 5, layout, fused=False)
+    check_dense(stencil, activation(shape, provider, layout=layout), 5, layout, neighbours=False)
 
 
 @pytest.mark.parametrize("frames", [1, 2])
 @pytest.mark.parametrize("name", ["wt", "far frames"])
 def test_dense_clips_shorter_than_the_stencil(provider, frames, name):
-    check_dense(STENCILS[name], activation((2, 2, frames, 2, 3), provider), 3, "planar", fused=True)
+    check_dense(
+        STENCILS[name], activation((2, 2, frames, 2, 3), provider), 3, "planar", neighbours=True
+    )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("dtype", "tf32"), [(torch.float32, True), *product(FLOATS, [False])], indirect=["tf32"]
+)
 def test_every_dtype(provider, layout, dtype):
-    check_dense(PLAIN, activation((1, 12, 3, 5), provider, dtype, layout), 12, layout, fused=True)
-    check_block(PLAIN, activation((1, 20, 3, 5), provider, dtype, layout), 20, layout, fused=True)
+    check_dense(
+        PLAIN, activation((1, 12, 3, 5), provider, dtype, layout), 12, layout, neighbours=True
+    )
+    check_block(
+        PLAIN, activation((1, 20, 3, 5), provider, dtype, layout), 20, layout, neighbours=True
+    )
+
+
+@pytest.mark.parametrize(("dtype", "tf32"), TENSOR_CORES, indirect=["tf32"])
+@pytest.mark.parametrize("name", ["1x1", "3x3"])
+@pytest.mark.parametrize("neighbours", [False, True])
+def test_the_large_tile_in_loops_of_several_steps(provider, launched, dtype, name, neighbours):
+    """These are the products that Hopper runs in the background."""
+    stencil, channels = (POINT, 136) if name == "1x1" else (PLAIN, 16)
+    shape = (4, channels, 127, 131) if HAS_GPU else (1, channels, 13, 21)
+    x = activation(shape, provider, dtype, "interleaved")
+    check_dense(stencil, x, 40, "interleaved", neighbours)
+    gradient = launched["_weight_gradient"]
+    assert launched["_convolve"]["PIXELS"] == 128
+    assert gradient["OUTPUTS"] == 64 and gradient["tiles"] > 2 * gradient["parts"]
+
+
+def test_the_small_tile(provider, launched):
+    check_dense(PLAIN, activation((1, 12, 5, 7), provider), 8, "planar", neighbours=True)
+    assert launched["_convolve"]["PIXELS"] == 16
+
+
+def test_blocks_whose_programs_take_several_tiles(provider, launched):
+    shape = (64, 40, 3, 150) if HAS_GPU else (3, 40, 2, 50)
+    x = activation(shape, provider, layout="interleaved")
+    check_block(PLAIN, x, 40, "interleaved", neighbours=True)
+    assert launched["_block_backward"]["tiles"] > launched["_block_backward"]["parts"]
+
+
+@pytest.mark.parametrize(("channels", "outputs"), [(1, 300), (300, 1), (130, 70)])
+def test_dense_layers_of_any_width(provider, channels, outputs):
+    x = activation((1, channels, 2, 3), provider, layout="interleaved")
+    check_dense(Stencil([(0, 0, 0), (0, 1, -1)]), x, outputs, "interleaved", neighbours=False)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_several_tiles_along_every_axis(provider, layout):
     x = activation((1, 36, 9, 8), provider, torch.float16, layout)
-    check_dense(Stencil([(0, -1, 0), (0, 0, 0), (0, 1, 2)]), x, 70, layout, fused=True)
-    check_block(PLAIN, x, 70, layout, fused=False)
+    check_dense(Stencil([(0, -1, 0), (0, 0, 0), (0, 1, 2)]), x, 70, layout, neighbours=True)
+    check_block(PLAIN, x, 70, layout, neighbours=False)
 
 
 @pytest.mark.parametrize(
@@ -127,12 +197,12 @@ def test_several_tiles_along_every_axis(provider, layout):
 @pytest.mark.parametrize("shape", [(1, 4, 11, 3), (7, 4, 2, 11)], ids=["bands", "many tiles"])
 def test_block_tiles_that_span_bands_and_images(provider, taps, shape):
     x = activation(shape, provider, layout="interleaved")
-    check_block(Stencil(taps), x, 4, "interleaved", fused=True)
+    check_block(Stencil(taps), x, 4, "interleaved", neighbours=True)
 
 
 def test_blocks_with_more_outputs_than_a_tile(provider):
     x = activation((1, 4, 4, 5), provider, torch.float16, "interleaved")
-    check_block(Stencil(on_images(RADIAL)), x, 260, "interleaved", fused=True)
+    check_block(Stencil(on_images(RADIAL)), x, 260, "interleaved", neighbours=True)
 
 
 @pytest.mark.parametrize(
@@ -146,14 +216,14 @@ def test_blocks_with_more_outputs_than_a_tile(provider):
 @pytest.mark.parametrize("shape", [(2, 4, 3, 4), (2, 1, 3, 1), (3, 4, 1, 1)])
 def test_any_strides(provider, layouts, shape):
     x = activation(shape, provider, layout=layouts[0])
-    check_dense(Stencil([(0, -1, 0), (0, 0, 0), (0, 0, 1)]), x, 1, layouts[1], fused=False)
-    check_block(Stencil([(0, -1, 0), (0, 0, 0)]), x, 3, layouts[1], fused=True)
+    check_dense(Stencil([(0, -1, 0), (0, 0, 0), (0, 0, 1)]), x, 1, layouts[1], neighbours=False)
+    check_block(Stencil([(0, -1, 0), (0, 0, 0)]), x, 3, layouts[1], neighbours=True)
 
 
 def test_a_stencil_larger_than_the_image(provider):
     stencil = Stencil(on_images(product(range(-2, 3), range(-3, 4))))
-    check_block(stencil, activation((1, 2, 4, 5), provider), 2, "planar", fused=True)
-    check_dense(stencil, activation((1, 2, 4, 5), provider), 2, "planar", fused=False)
+    check_block(stencil, activation((1, 2, 4, 5), provider), 2, "planar", neighbours=True)
+    check_dense(stencil, activation((1, 2, 4, 5), provider), 2, "planar", neighbours=False)
 
 
 def test_a_plan_serves_only_tensors_that_are_alike_and_keeps_none(provider):
@@ -168,7 +238,7 @@ def test_a_plan_serves_only_tensors_that_are_alike_and_keeps_none(provider):
             run((), activation(shape, provider, *kind))
         assert len(plans) == count
     x = activation(shape, provider, layout="interleaved")
-    check_block(PLAIN, x, 4, "interleaved", fused=True)
+    check_block(PLAIN, x, 4, "interleaved", neighbours=True)
     reference = weakref.ref(x)
     del x
     gc.collect()
@@ -194,9 +264,8 @@ def test_rounded_weights_that_summed_to_zero_still_do(provider, dtype):
     assert (result == expected).float().mean() > 0.99
 
 
-@pytest.mark.parametrize("tf32", [False, True])
-def test_tf32_follows_the_switch_for_convolutions(provider, monkeypatch, tf32):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", tf32)
+@pytest.mark.parametrize("tf32", [True, False], indirect=True)
+def test_tf32_follows_the_switch_for_convolutions(provider, tf32):
     x = activation((1, 8, 4, 4), provider, layout="interleaved")
     weight, out = parameter(x, 8, 8, 9), poisoned(x)
     kernels_for(x).dense_forward(PLAIN, x, weight, None, None, False, False, out, None)
@@ -205,6 +274,41 @@ def test_tf32_follows_the_switch_for_convolutions(provider, monkeypatch, tf32):
     )
     error = (out.cpu() - expected).norm() / expected.norm()
     assert 1e-5 < error < 2e-3 if tf32 else error < 1e-6
+
+
+@pytest.mark.parametrize("tf32", [True], indirect=True)
+@pytest.mark.parametrize("name", ["1x1", "3x3", "block"])
+def test_tf32_operands_are_rounded_so_that_products_do_not_shrink(provider, name):
+    """Truncating one operand would take 0.035% off every result."""
+    layer = {
+        "1x1": pdconv.DiffConv2d(24, 24, 1, bias=False, branches=["conv"]),
+        "3x3": pdconv.DiffConv2d(24, 24, padding=1, bias=False, branches=["conv"]),
+        "block": pdconv.DiffBlock2d(24, 264, ["conv"], bias=False),
+    }[name].to(provider)
+    x = activation((1, 24, 5, 6), provider, layout="interleaved")
+    grad = activation((1, 264 if name == "block" else 24, 5, 6), provider, layout="interleaved")
+
+    def results(layer, x):
+        y = layer(x.requires_grad_())
+        weights = [weight for weight in layer.parameters() if weight.numel() > 100]
+        return y, *torch.autograd.grad(y, [x, *weights], grad.to(y.dtype))
+
+    found = results(layer, x)
+    with pdconv.backend("reference"):
+        expected = results(deepcopy(layer).double(), x.double())
+    for result, value in zip(found, expected, strict=True):
+        assert abs((result * value).sum() / value.square().sum() - 1) < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")  # the interpreter's NumPy
+@pytest.mark.parametrize("tf32", [True], indirect=True)
+def test_rounding_to_tf32_keeps_nan_and_infinity(provider):
+    bits = torch.tensor([0x7FFFFFFF, -1, 0x7F800000, -0x800000], dtype=torch.int32)
+    x = bits.view(torch.float32).view(1, 1, 1, 4).to(provider)
+    out = torch.zeros_like(x)
+    one = torch.ones(1, 1, 1, device=provider)
+    kernels_for(x).dense_forward(POINT, x, one, None, None, False, False, out, None)
+    torch.testing.assert_close(out, x, equal_nan=True)
 
 
 def test_a_sample_with_too_many_pixels_is_refused(provider):

@@ -1,16 +1,20 @@
 """Compiles the Triton kernels ahead of time, and reads their machine code."""
 
-import json
-import os
-import subprocess
-import sys
+import random
 
 import pytest
+import torch
 
-from ..support.builds import ROOT
-from ..support.machine_code import SHARED_BYTES
+import pdconv
+from pdconv import models
+
+from ..support.machine_code import SHARED_BYTES, compiling
 
 pytest.importorskip("triton")
+
+from ..support.compile_triton import describe_cases
+from ..support.plans import step, variants
+from ..support.triton_driver import stand_in_driver
 
 # Every width and operator, spread over the architectures.
 CASES = {
@@ -27,11 +31,13 @@ CASES = {
         "block,120,120,float16,interleaved,8,72,norm",
         "block,24,48,tf32,interleaved",
         "3x3,3,60,tf32,planar",
+        "1x1,60,24,tf32,planar,8,74",  # planes of 4 times an odd number of pixels
     ],
     90: [
         "stdc,48,144,bfloat16,interleaved",
         "cdcm,24,24,tf32,interleaved",
         "1x1,120,24,tf32,interleaved,1,20",
+        "3x3,64,64,bfloat16,interleaved,3,37",
         "block,60,60,bfloat16,interleaved",
         "radial-block,240,240,tf32,interleaved",
         "block,48,48,bfloat16,planar",
@@ -43,10 +49,7 @@ CASES = {
 
 @pytest.mark.parametrize("architecture", CASES)
 def test_kernels_use_tensor_cores_and_wide_loads_and_do_not_spill(architecture):
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.support.compile_triton", str(architecture)]
-    output = subprocess.check_output([*command, *CASES[architecture]], cwd=ROOT, env=environment)
-    kernels = [json.loads(line) for line in output.splitlines()]
+    kernels = compiling(describe_cases, architecture, CASES[architecture])
     assert {kernel["case"] for kernel in kernels} == set(CASES[architecture])
     for kernel in kernels:
         assert kernel["stack"] == 0, kernel
@@ -61,3 +64,31 @@ def test_kernels_use_tensor_cores_and_wide_loads_and_do_not_spill(architecture):
         few = "block" in operator and (operator, dtype) != ("block", "tf32")
         if channels != "3":
             assert kernel["load_bits"][0] >= (64 if few else 128), kernel
+
+
+def count_kernels():
+    """For one size and for 30 random ones: in PiDiNet, and in steps of two layers on planes."""
+    generator = random.Random(0)
+    pidinet = models.create("pidinet").eval().requires_grad_(False)
+    layers = torch.nn.Sequential(pdconv.DiffBlock2d(8, 8), pdconv.CPDC2d(8, 8, padding=1))
+
+    def infer(*size):
+        pidinet(torch.zeros(1, 3, *size))
+
+    def train(*size):
+        step(layers, torch.zeros(generator.randint(1, 3), 8, *size, requires_grad=True), None)
+
+    def count(run, sizes):
+        return len(variants(lambda: [run(*size) for size in sizes]))
+
+    sizes = [(generator.randint(16, 512), generator.randint(16, 512)) for _ in range(30)]
+    with stand_in_driver(90):
+        return [(count(run, [(320, 480)]), count(run, sizes)) for run in (infer, train)]
+
+
+def test_image_sizes_that_vary_compile_few_more_kernels():
+    (one_size, any_size), (one_plane, any_plane) = compiling(count_kernels)
+    # A layer has a kernel for large images and one for small ones.
+    assert 0 < one_size <= any_size <= 2 * one_size
+    # Planes also have three alignments.
+    assert 0 < one_plane <= any_plane <= 4 * one_plane

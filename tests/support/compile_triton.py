@@ -1,11 +1,9 @@
 """Compiles and launches the Triton kernels without a GPU, as the operators would.
 
-Prints what their machine code holds, as JSON. A process that interprets Triton cannot compile it,
-so this is a program: `python -m tests.support.compile_triton ARCHITECTURE CASE...`, where a case is
-`operator,channels,outputs,dtype,layout`, and then perhaps the batch, the side, and "norm".
+`python -m tests.support.compile_triton ARCHITECTURE CASE...` prints what their machine code holds.
+A case is `operator,channels,outputs,dtype,layout`, then perhaps the batch, the side, and "norm".
 """
 
-import json
 import re
 import sys
 from tempfile import NamedTemporaryFile
@@ -13,10 +11,11 @@ from tempfile import NamedTemporaryFile
 import torch
 
 from pdconv.kernels import triton as kernels
+from pdconv.kernels.triton.races import disassemble
 from pdconv.ops.operator import empty, like
 from pdconv.stencil import POINT, Stencil
 
-from .machine_code import SHARED_BYTES, cuobjdump, inspect_binary
+from .machine_code import SHARED_BYTES, cuobjdump
 from .operators import RADIAL, SQUARE, on_images
 from .triton_driver import launching
 
@@ -33,8 +32,8 @@ STENCILS = {
 def launch_case(
     architecture, operator, channels, outputs, dtype, layout, batch=8, side=72, norm=""
 ):
-    channels, outputs, stencil = int(channels), int(outputs), STENCILS[operator]
-    batch, side = int(batch), int(side)
+    channels, outputs, batch, side = map(int, (channels, outputs, batch, side))
+    stencil = STENCILS[operator]
     size = (8, side, side) if operator == "stdc" else (side, side)
     x = torch.empty(batch, *size, channels, dtype=getattr(torch, dtype.replace("tf32", "float32")))
     x = x.movedim(-1, 1) if layout == "interleaved" else x.view(batch, channels, *size)
@@ -61,7 +60,7 @@ def describe(compiled):
         file.write(compiled.asm["cubin"])
         file.flush()
         usage = cuobjdump("-res-usage", file.name)
-        code = inspect_binary("nvdisasm", "--print-code", "--print-line-info", file.name)
+    code = disassemble(compiled, "--print-line-info")
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     # Activations are loaded in pixels.py, and nothing else is.
     ours = [part for part in code.split("//## File ") if re.match(r'"[^"]*pixels\.py"', part)]
@@ -78,14 +77,13 @@ def describe(compiled):
     }
 
 
-def main(architecture, *cases):
-    def report(compiled):
-        print(json.dumps({"case": case} | describe(compiled)), flush=True)
-
-    with launching(int(architecture), report):
+def describe_cases(architecture, cases):
+    kernels = []
+    with launching(architecture, lambda found: kernels.append({"case": case} | describe(found))):
         for case in cases:
-            launch_case(int(architecture), *case.split(","))
+            launch_case(architecture, *case.split(","))
+    return kernels
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    print(*describe_cases(int(sys.argv[1]), sys.argv[2:]), sep="\n")

@@ -39,11 +39,13 @@ class Launched(NamedTuple):
 
 
 class _Recorder(EmulatedKernels):
-    multiprocessors = MULTIPROCESSORS
-
-    def __init__(self, module):
+    def __init__(self, module, multiprocessors):
         super().__init__(module)
+        self.multiprocessors = multiprocessors
         self.launches = []
+
+    def beats_vendor(self, *_):
+        return True
 
     def _launch(self, kernel, *arguments):
         self.entry = getattr(kernel, "__name__", None)
@@ -55,12 +57,12 @@ class _Recorder(EmulatedKernels):
 
 
 @contextmanager
-def recorded():
+def recorded(multiprocessors=MULTIPROCESSORS):
     """Yields the list of launches. Operators take CPU tensors, and their results mean nothing."""
     from pdconv.kernels.triton.launches import Launch  # once Triton knows whether to interpret
 
     module = builds.load("cuda", "_cuda")
-    recorder = _Recorder(module)
+    recorder = _Recorder(module, multiprocessors)
     observer = ctypes.CFUNCTYPE(None, ctypes.c_uint)(partial(recorder.record, None))
     hook = ctypes.c_void_p.in_dll(ctypes.CDLL(module.__file__), "launch_observer")
 

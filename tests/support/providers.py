@@ -20,7 +20,7 @@ from .machine_code import SHARED_BYTES
 HAS_GPU = torch.cuda.is_available()
 # Triton reads this on import, so a process either interprets or compiles.
 if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 class EmulatedKernels(CudaKernels):
@@ -89,3 +89,5 @@ def provider(request, monkeypatch):
 on_gpu_kernels = pytest.mark.parametrize(
     "provider", ["emulated", *["cuda"] * HAS_GPU], indirect=True
 )
+# For tests of Triton's kernels, which a process either compiles or interprets.
+on_one_gpu = pytest.mark.parametrize("provider", ["cuda" if HAS_GPU else "emulated"], indirect=True)

@@ -18,28 +18,11 @@ from .builds import CXX
 
 
 @contextmanager
-def launching(architecture, on_launch):
-    """Checks the parameters that reach the driver, and calls `on_launch(the compiled kernel)`."""
-    call = Launch.__call__
-
-    def checked(launch, *operands):
-        arguments = (*operands, *launch.constants)
-        compiled = launch.kernel.run(*arguments, grid=(1,), warmup=True, **launch.options)
-        entry = re.search(r"\.entry[^(]*\((.*?)\)", compiled.asm["ptx"], re.S)[1]
-        sizes = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", entry)]
-        ctypes.c_int.in_dll(library, "parameter_count").value = len(sizes)
-        (ctypes.c_int * 64).in_dll(library, "parameter_bytes")[: len(sizes)] = sizes
-        received = (ctypes.c_uint64 * len(sizes)).in_dll(library, "parameters")
-        # Triton adds two null pointers to scratch memory.
-        expected = [*_run_time_values(launch.kernel, arguments), 0, 0]
-        for _ in range(2):  # a launch's first call takes another path than its later ones
-            received[0] = 0
-            call(launch, *operands)
-            assert list(received) == expected, compiled.name
-        on_launch(compiled)
-
-    with TemporaryDirectory() as folder, mock.patch.object(Launch, "__call__", checked):
-        path, source = Path(folder, "libcuda.so.1"), Path(__file__).parent / "host/driver.cpp"
+def stand_in_driver(architecture):
+    """Makes Triton compile for the architecture, and yields the driver's library."""
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "libcuda.so.1")
+        source = Path(__file__).parent / "host/driver.cpp"
         flags = ["-shared", "-fPIC", f"-Wl,-soname,{path.name}"]
         subprocess.run([*CXX, *flags, source, "-o", path], check=True)
         path.with_suffix("").symlink_to(path)
@@ -49,19 +32,37 @@ def launching(architecture, on_launch):
         driver.get_current_device = driver.get_current_stream = lambda *_: 0
         driver.get_device_capability = lambda _: divmod(architecture, 10)
         triton.runtime.driver.set_active(driver)
+        yield library
+
+
+@contextmanager
+def launching(architecture, on_launch):
+    """Checks the parameters that reach the driver, and calls `on_launch(the compiled kernel)`."""
+    call = Launch.__call__
+
+    def checked(launch, *operands):
+        compiled = launch.compile_checked(*operands)
+        entry = re.search(r"\.entry[^(]*\((.*?)\)", compiled.asm["ptx"], re.S)[1]
+        sizes = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", entry)]
+        ctypes.c_int.in_dll(library, "parameter_count").value = len(sizes)
+        (ctypes.c_int * 64).in_dll(library, "parameter_bytes")[: len(sizes)] = sizes
+        received = (ctypes.c_uint64 * len(sizes)).in_dll(library, "parameters")
+        arguments = zip(launch.kernel.params, (*operands, *launch.arguments), strict=True)
+        passed = [argument for parameter, argument in arguments if not parameter.is_constexpr]
+        call(launch, *operands)
+        # Triton adds two null pointers to scratch memory.
+        assert list(received) == [*_run_time_values(passed), 0, 0], compiled.name
+        on_launch(compiled)
+
+    with stand_in_driver(architecture) as library, mock.patch.object(Launch, "__call__", checked):
         yield
 
 
-def _run_time_values(kernel, arguments):
-    """Triton makes a constant of an integer that is 1, unless it is told not to."""
-
-    def values(argument, keeps_ones):
+def _run_time_values(arguments):
+    for argument in arguments:
         if isinstance(argument, tuple):
-            return [value for item in argument for value in values(item, False)]
-        if isinstance(argument, torch.Tensor):
-            return [argument.data_ptr()]
-        return [argument] if type(argument) is int and (argument != 1 or keeps_ones) else []
-
-    for parameter, argument in zip(kernel.params, arguments, strict=True):
-        if not parameter.is_constexpr:
-            yield from values(argument, parameter.do_not_specialize)
+            yield from _run_time_values(argument)
+        elif isinstance(argument, torch.Tensor):
+            yield argument.data_ptr()
+        elif type(argument) is int:
+            yield argument

@@ -12,13 +12,14 @@ from torch import Tensor
 
 from ...stencil import Stencil
 from ..interface import Maybe
-from .launches import Gpu, Launch, planned, summed
+from .launches import Gpu, Launch, planned
+from .partial_sums import summed
 from .pixels import (
     Pixels,
     addresses,
     extent,
     in_packs,
-    interleaved,
+    interleaved_pixels,
     pixel_tile,
     pixels,
     read,
@@ -28,11 +29,22 @@ from .pixels import (
     tile_side,
     write,
 )
-from .products import arithmetic, arranged, gated, multiply_add, on_tensor_cores, rectified
+from .products import (
+    arithmetic,
+    arranged,
+    awaited,
+    gated,
+    multiply_add,
+    on_tensor_cores,
+    rectified,
+    rounded,
+)
 from .taps import Taps, adjoint_taps, forward_taps, tapped, weight_index
 
 # Left to choose its own limit, the assembler spills to fit one program more.
 _PIPELINE = {"num_stages": 3, "maxnreg": 255}
+# The share of the multiprocessors that large tiles must fill.
+_BUSY = 0.7
 
 
 def dense_forward(
@@ -49,7 +61,7 @@ def dense_forward(
 ) -> None:
     activations = (_source(gpu, stencil, x), None, pixels(residual), None, pixels(out))
     settings = (gpu, stencil, forward_taps, relu_input, relu)
-    _plan_product(settings, *activations, arranged(gpu, weight, x), bias)
+    _plan_convolution(settings, *activations, arranged(gpu, weight, x), bias)
 
 
 def dense_backward(
@@ -72,18 +84,18 @@ def dense_backward(
         outgoing = (None, pixels(x) if relu_input else None, pixels(grad_x))
         transposed = arranged(gpu, weight.transpose(0, 1), x)
         settings = (gpu, stencil, adjoint_taps, False, False)
-        _plan_product(settings, *incoming, *outgoing, transposed, None)
+        _plan_convolution(settings, *incoming, *outgoing, transposed, None)
     if grad_weight is not None or grad_bias is not None:
         source = _source(gpu, stencil, x)
-        _plan_gradients((gpu, stencil, relu_input), source, *incoming, grad_weight, grad_bias)
+        _plan_weight_gradient((gpu, stencil, relu_input), source, *incoming, grad_weight, grad_bias)
 
 
 def _source(gpu: Gpu, stencil: Stencil, x: Maybe) -> Pixels | None:
-    return pixels(x) if x is None or len(stencil.taps) == 1 else interleaved(gpu, x)
+    return pixels(x) if x is None or len(stencil.taps) == 1 else interleaved_pixels(gpu, x)
 
 
 @planned
-def _plan_product(
+def _plan_convolution(
     gpu: Gpu,
     stencil: Stencil,
     taps_of: Callable[[Stencil], Taps],
@@ -97,17 +109,18 @@ def _plan_product(
     weight: Tensor,
     bias: Maybe,
 ) -> Launch:
-    taps, fast = taps_of(stencil), on_tensor_cores(gpu, x.data)
+    taps = taps_of(stencil)
+    fast = on_tensor_cores(gpu, x.data)
     outputs = tile_side(out.channels.value, 64 if fast else 32)
     output_tiles = triton.cdiv(out.channels.value, outputs)
-    tile_pixels, terms = 64, 32 if fast else 16
+    tile_pixels = 64
+    terms = 32 if fast else 16
     if fast and _loads_wide(stencil, x):
-        tile_pixels, terms = 128, 128 // x.data.element_size()
         # A program's steps wait for each other. With multiprocessors to spare, it takes fewer.
-        wanted = gpu.multiprocessors // output_tiles
-        while tile_pixels > 16 and tile_count(out, tile_pixels) < wanted:
-            tile_pixels //= 2
-        terms *= 2 if tile_pixels <= 32 else 1
+        # Sizes in between would each be one more kernel to compile.
+        busy = tile_count(out, 128) * output_tiles >= _BUSY * gpu.multiprocessors
+        tile_pixels = 128 if busy else 16
+        terms = (128 if busy else 256) // x.data.element_size()
     return Launch(
         _convolve,
         tile_count(out, tile_pixels) * output_tiles,
@@ -128,7 +141,7 @@ def _plan_product(
 
 
 @planned
-def _plan_gradients(
+def _plan_weight_gradient(
     gpu: Gpu,
     stencil: Stencil,
     relu_input: bool,
@@ -138,7 +151,8 @@ def _plan_gradients(
     grad_weight: Maybe,
     grad_bias: Maybe,
 ) -> Callable[..., None]:
-    fast, all_terms = on_tensor_cores(gpu, x.data), len(stencil.taps) * x.channels.value
+    fast = on_tensor_cores(gpu, x.data)
+    all_terms = len(stencil.taps) * x.channels.value
     outputs = tile_side(grad.channels.value, 64 if fast else 32)
     terms = tile_side(all_terms, 128 if fast else 32)
     tile_pixels = 128 // x.data.element_size() if fast else 16
@@ -235,7 +249,11 @@ def _convolve(
             values = gated(values, gate, REAL)
         places = weight + (weight_index(taps, tap) * x.channels + channel * CHANNEL_STRIDE)
         factors = tl.load(places, exists & (output[:, None] < out.channels), 0.0)
-        total = multiply_add(values, tl.trans(factors.to(values.dtype)), total, PRECISION)
+        if taps.regular == 1:  # the others come rounded
+            factors = rounded(factors.to(values.dtype), PRECISION)
+        total = multiply_add(rounded(values, PRECISION), tl.trans(factors), total, PRECISION)
+        if RELU_INPUT or input_gate is not None or PRECISION == "tf32":
+            total = awaited(total)
 
     output = output[None, :]
     if bias is not None:
@@ -249,7 +267,7 @@ def _convolve(
     write(out, sample, pixel, output, inside, total)
 
 
-@triton.jit(do_not_specialize=["tiles", "parts"])
+@triton.jit
 def _weight_gradient(
     x,
     grad,
@@ -271,11 +289,14 @@ def _weight_gradient(
 ):
     # Programs that read the same pixels are neighbours, so all but one find them in the cache.
     output_tiles: tl.constexpr = (grad.channels + OUTPUTS - 1) // OUTPUTS
-    term_tile, rest = tl.program_id(0) % TERM_TILES, tl.program_id(0) // TERM_TILES
-    output, part = rest % output_tiles * OUTPUTS + tl.arange(0, OUTPUTS), rest // output_tiles
+    term_tile = tl.program_id(0) % TERM_TILES
+    rest = tl.program_id(0) // TERM_TILES
+    output = rest % output_tiles * OUTPUTS + tl.arange(0, OUTPUTS)
+    part = rest // output_tiles
     tap, channel, exists = _terms(taps, term_tile * TERMS, x.channels, TERMS)
 
-    total, bias_total = tl.zeros((OUTPUTS, TERMS), REAL), tl.zeros((PIXELS, OUTPUTS), REAL)
+    total = tl.zeros((OUTPUTS, TERMS), REAL)
+    bias_total = tl.zeros((PIXELS, OUTPUTS), REAL)
     for tile in range(part, tiles, parts):
         sample, pixel, inside = pixel_tile(size, tile, PIXELS)
         incoming = read(grad, sample, pixel, output[None, :], inside)
@@ -288,9 +309,13 @@ def _weight_gradient(
             values = _gather(x, sample, source, step, channel, found & exists)
             if RELU_INPUT:
                 values = rectified(values, REAL)
-            total = multiply_add(tl.trans(incoming), values, total, PRECISION)
+            incoming = tl.trans(rounded(incoming, PRECISION))
+            total = multiply_add(incoming, rounded(values, PRECISION), total, PRECISION)
+            if RELU_INPUT or gate is not None or bias_sums is not None or PRECISION == "tf32":
+                total = awaited(total)
 
-    row, wanted = part.to(tl.int64) * grad.channels + output, output < grad.channels
+    row = part.to(tl.int64) * grad.channels + output
+    wanted = output < grad.channels
     if weight_sums is not None:
         places = (row[:, None] * x.channels + channel) * taps.count + tap
         tl.store(weight_sums + places, total, wanted[:, None] & exists)

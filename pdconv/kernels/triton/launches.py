@@ -1,16 +1,19 @@
 """Launches kernels. Planning and Triton's own look-up happen once for each shape, not each call."""
 
 from collections.abc import Callable, Hashable
+from functools import cache
 from typing import Any, NamedTuple
 
 import triton
-import triton.language as tl
 from torch import Tensor
+from triton.compiler import CompiledKernel
 
 from ...stencil import MAX_CACHED
+from .races import Race, find_race
 
-# The tile in which partial sums are added up.
-_PARTS, _ENTRIES = 64, 32
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+_race_in = cache(find_race)
 
 
 class Gpu(NamedTuple):
@@ -24,18 +27,45 @@ class Launch:
     """A kernel with all its arguments but the operands, which come first."""
 
     def __init__(self, kernel: Any, programs: int, **arguments: Any) -> None:
-        self.kernel, self.programs = kernel, programs
-        self.constants = [arguments.pop(name) for name in kernel.arg_names if name in arguments]
+        self.kernel = kernel
+        self.programs = programs
+        self.arguments = [arguments.pop(name) for name in kernel.arg_names if name in arguments]
         self.options = arguments
-        self._compiled: Any = None
+        self._run: Callable[..., None] | None = None
 
     def __call__(self, *operands: Any) -> None:
-        if self._compiled:
-            self._compiled(*operands, *self.constants)
-            return
-        grid = (self.programs, 1, 1)
-        compiled = self.kernel[grid](*operands, *self.constants, **self.options)
-        self._compiled = compiled and compiled[grid]  # the interpreter returns None
+        if self._run is None:
+            kernel = self.kernel if INTERPRETED else self.compile_checked(*operands)
+            self._run = kernel[self.programs, 1, 1]
+        self._run(*operands, *self.arguments)
+
+    def compile_checked(self, *operands: Any) -> CompiledKernel:
+        """Machine code without a known race. Both come of pipelining, so that goes if it must."""
+        for options in ({}, {"num_stages": 1}):
+            compiled = self.compile(*operands, **options)
+            race = _race_in(compiled)
+            if race is Race.NONE:
+                return compiled
+        raise RuntimeError(
+            f"as Triton {triton.__version__} compiles it for this GPU, the kernel {compiled.name} "
+            f"{race.value}, even without pipelining: try another version of Triton"
+        )
+
+    def compile(self, *operands: Any, **options: Any) -> CompiledKernel:
+        """For images of any size: the compiler learns no integer that is not a constant."""
+        arguments = zip(self.kernel.params, (*operands, *self.arguments), strict=True)
+        shown = [arg if param.is_constexpr else _unremarkable(arg) for param, arg in arguments]
+        return self.kernel.warmup(*shown, grid=(1,), **self.options | options)
+
+
+def _unremarkable(argument: Any) -> Any:
+    """Triton compiles anew for each integer that is 1 or a multiple of 16, and in a tuple it cannot
+    be told not to. So it sees stand-ins of the same width that are neither."""
+    if isinstance(argument, tuple):
+        return argument._make(map(_unremarkable, argument))  # type: ignore[attr-defined]
+    if type(argument) is int:
+        return 3 if argument < 2**31 else 2**31 + 3
+    return argument
 
 
 def planned(plan: Callable[..., Callable[..., None]]) -> Callable[..., None]:
@@ -59,58 +89,5 @@ def planned(plan: Callable[..., Callable[..., None]]) -> Callable[..., None]:
 
 def _description(operand: Any) -> Hashable:
     """All that a plan, or Triton's choice of machine code, depends on."""
-    x = operand[0] if isinstance(operand, tuple) else operand
+    x: Tensor = operand[0] if isinstance(operand, tuple) else operand
     return x.shape, x.stride(), x.dtype, x.data_ptr() % 16 == 0
-
-
-def summed(
-    launch: Launch, parts: int, weight: Tensor | None, bias: Tensor | None
-) -> Callable[..., None]:
-    """For a kernel whose last two operands are gradients that it leaves as `parts` partial sums.
-
-    A second kernel adds those up, in a fixed order.
-    """
-    if weight is None and bias is None:
-        return launch
-    counts = [0 if x is None else x.numel() for x in (weight, bias)]
-    programs = sum(triton.cdiv(count, _ENTRIES) for count in counts)
-    tile = {"PARTS": _PARTS, "ENTRIES": _ENTRIES}
-    add_up = Launch(_add_up, programs, parts=parts, weights=counts[0], biases=counts[1], **tile)
-
-    def run(*operands: Any) -> None:
-        gradients = operands[-2:]
-        partials = [None if x is None else x.new_empty(parts, x.numel()) for x in gradients]
-        launch(*operands[:-2], *partials)
-        add_up(*partials, *gradients)
-
-    return run
-
-
-@triton.jit(do_not_specialize=["parts", "weights", "biases"])
-def _add_up(
-    weight_sums,
-    bias_sums,
-    weight,
-    bias,
-    parts,
-    weights,
-    biases,
-    PARTS: tl.constexpr,
-    ENTRIES: tl.constexpr,
-):
-    bias_tile = tl.program_id(0) - tl.cdiv(weights, ENTRIES)
-    if bias_tile < 0:
-        _add_tile(weight_sums, weight, parts, weights, tl.program_id(0), PARTS, ENTRIES)
-    else:
-        _add_tile(bias_sums, bias, parts, biases, bias_tile, PARTS, ENTRIES)
-
-
-@triton.jit
-def _add_tile(sums, result, parts, count, tile, PARTS: tl.constexpr, ENTRIES: tl.constexpr):
-    if result is not None:
-        entry = tile.to(tl.int64) * ENTRIES + tl.arange(0, ENTRIES)
-        total = tl.zeros((PARTS, ENTRIES), result.dtype.element_ty)
-        for first in range(0, parts, PARTS):
-            part = first + tl.arange(0, PARTS)[:, None].to(tl.int64)
-            total += tl.load(sums + part * count + entry, (part < parts) & (entry < count), 0.0)
-        tl.store(result + entry, tl.sum(total, 0), entry < count)

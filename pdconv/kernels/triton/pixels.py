@@ -18,8 +18,8 @@ MAX_PIXELS = 2**31 - 2**16
 
 
 class Pixels(NamedTuple):
-    """Triton widens a load only if it knows the alignment, and by itself it notices only multiples
-    of 16. So strides come divided by the constant `grain`, and the kernel multiplies them back."""
+    """Triton widens a load only if it knows the alignment. So strides come divided by the constant
+    `grain`, and the kernel multiplies them back."""
 
     data: Tensor
     sample_stride: int
@@ -44,15 +44,19 @@ def pixels(x: Tensor | None) -> Any:
     """Copies only a view whose pixels are unevenly spaced, or in which nothing is adjacent."""
     if x is None:
         return None
-    layout = _layout(x.shape, x.stride())
+    layout = _layout(x.shape, x.stride(), x.element_size())
     if layout is None:
         return pixels(_empty_interleaved(x).copy_(x))
     return Pixels(x, *layout)
 
 
 @lru_cache(MAX_CACHED)
-def _layout(shape: torch.Size, strides: tuple[int, ...]) -> tuple[Any, ...] | None:
-    samples, channels, count = shape[0], shape[1], prod(shape[2:])
+def _layout(
+    shape: torch.Size, strides: tuple[int, ...], element_size: int
+) -> tuple[Any, ...] | None:
+    samples = shape[0]
+    channels = shape[1]
+    count = prod(shape[2:])
     if count > MAX_PIXELS:
         raise ValueError(f"a sample has {count} pixels and the GPU kernels take {MAX_PIXELS}")
     axes = [axis for axis in zip(shape[2:], strides[2:], strict=True) if axis[0] > 1]
@@ -64,14 +68,31 @@ def _layout(shape: torch.Size, strides: tuple[int, ...]) -> tuple[Any, ...] | No
         return None
     sample_stride = strides[0] * (samples > 1)
     outer_stride = pixel_stride if interleaved else strides[1] * (channels > 1)
-    grain = gcd(sample_stride, outer_stride, 8)
+    if interleaved:
+        grain = gcd(sample_stride, outer_stride, 8)
+    else:
+        grain = _plane_grain(element_size, sample_stride, outer_stride, count)
     constants = map(tl.constexpr, (grain, interleaved, channels))
     # A constant makes a neighbour's address part of the load instruction.
     outer_stride = tl.constexpr(outer_stride // grain) if interleaved else outer_stride // grain
     return sample_stride // grain, outer_stride, *constants
 
 
-def interleaved(gpu: Gpu, x: Tensor) -> Pixels:
+def _plane_grain(element_size: int, *counts: int) -> int:
+    """It varies with the image's size and each value is a kernel, so there are only three: the
+    elements in a load of 128 bits, those in one of 64 bits, and 1."""
+    grain = gcd(*counts, 16 // element_size)
+    return grain if grain * element_size >= 8 else 1
+
+
+def shared_grain(count: int, *activations: Pixels) -> int:
+    """A divisor of `count`, a number of pixels, that lets these be read in wide loads."""
+    # Only planes are read along their pixels; elsewhere a grain would just compile more kernels.
+    grains = [x.grain.value for x in activations if not x.interleaved.value]
+    return _plane_grain(activations[0].data.element_size(), count, max(grains, default=1))
+
+
+def interleaved_pixels(gpu: Gpu, x: Tensor) -> Pixels:
     """`pixels` for a stencil's input, whose planes are transposed first.
 
     In a plane, a tap to the side is never aligned, so every tap would load single elements.
@@ -80,7 +101,7 @@ def interleaved(gpu: Gpu, x: Tensor) -> Pixels:
     if source.interleaved.value or x.shape[1] < 4:
         return source
     copy = pixels(_empty_interleaved(x))
-    _copy((gpu,), source, copy)
+    _plan_transpose((gpu,), source, copy)
     return copy
 
 
@@ -98,8 +119,7 @@ def extent(*activations: Pixels | None) -> Extent:
     """The size that these share."""
     present = [x for x in activations if x is not None]
     size = present[0].data.shape[2:]
-    # Only planes are read along their pixels; elsewhere a grain would just compile more kernels.
-    grain = 1 if all(x.interleaved.value for x in present) else gcd(prod(size), 8)
+    grain = shared_grain(prod(size), *present)
     frames, rows, columns = (1, *size)[-3:]
     constants = map(tl.constexpr, (grain, frames == 1))
     return Extent(frames, rows, columns, prod(size) // grain, *constants)
@@ -114,7 +134,7 @@ def tile_side(count: int, largest: int) -> int:
 
 
 @planned
-def _copy(gpu: Gpu, x: Pixels, out: Pixels) -> Launch:
+def _plan_transpose(gpu: Gpu, x: Pixels, out: Pixels) -> Launch:
     channels = tile_side(x.channels.value, 64)
     programs = tile_count(x, 64) * triton.cdiv(x.channels.value, channels)
     return Launch(_transpose, programs, size=extent(x), PIXELS=64, CHANNELS=channels)

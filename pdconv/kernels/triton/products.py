@@ -6,10 +6,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
-from .launches import Gpu, Launch, planned
+from .launches import INTERPRETED, Gpu, Launch, planned
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_INTERPRETED = tl.constexpr(INTERPRETED)
 _PAIRS = 128
 
 
@@ -27,10 +28,45 @@ def arithmetic(gpu: Gpu, x: Tensor) -> dict[str, Any]:
 
 
 @triton.jit
+def rounded(values, PRECISION: tl.constexpr):
+    """An operand for `multiply_add`. Tensor cores drop the 13 bits of fp32 that TF32 lacks, which
+    would shrink every product, so half of the last place that they keep is added first."""
+    if PRECISION == "tf32":
+        raised = (values.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)
+        values = tl.where(tl.abs(values) < float("inf"), raised, values)
+    return values
+
+
+@triton.jit
 def multiply_add(a, b, total, PRECISION: tl.constexpr):
-    if _INTERPRETED:  # whose bf16 arithmetic is wrong
-        a, b = a.to(total.dtype), b.to(total.dtype)
+    if _INTERPRETED:
+        a = _as_tensor_cores_read(a, total.dtype, PRECISION)
+        b = _as_tensor_cores_read(b, total.dtype, PRECISION)
     return tl.dot(a, b, total, input_precision=PRECISION, out_dtype=total.dtype)
+
+
+@triton.jit
+def _as_tensor_cores_read(values, REAL: tl.constexpr, PRECISION: tl.constexpr):
+    """For the interpreter, which knows no TF32 and whose bf16 arithmetic is wrong."""
+    if PRECISION == "tf32":
+        values = (values.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+    return values.to(REAL)
+
+
+@triton.jit
+def awaited(total):
+    """A product's result, once the product has finished.
+
+    On Hopper, a pipelined loop leaves its product running into the next step. That is safe only if
+    the operands go from memory to the product untouched, and nowhere else (see races.py). Triton
+    waits for a result that is used, so this uses it, in a copy that the assembler removes.
+    """
+    if not _INTERPRETED:  # noqa: SIM102, as the interpreter has no GPU to ask
+        if cuda_capability_geq(9) and not cuda_capability_geq(10) and total.dtype == tl.float32:
+            total = tl.inline_asm_elementwise(
+                "mov.f32 $0, $1;", "=f,f", [total], tl.float32, is_pure=True, pack=1
+            )
+    return total
 
 
 @triton.jit
@@ -48,18 +84,18 @@ def gated(gradient, gate, REAL: tl.constexpr):
 def arranged(gpu: Gpu, weight: Tensor, x: Tensor) -> Tensor:
     """`weight` (O, C, K) as (O, K, C), rounded for products with x as `round_keeping_sum` does.
 
-    That function would take a dozen launches.
+    That function would take a dozen launches. A 1x1 has no sum to keep, and is left to the kernel.
     """
     outputs, channels, taps = weight.shape
     if taps == 1:
         return weight.mT
     result = x.new_empty(outputs, taps, channels)
-    _arrangement((gpu,), weight, result)
+    _plan_arrangement((gpu,), weight, result)
     return result
 
 
 @planned
-def _arrangement(gpu: Gpu, weight: Tensor, result: Tensor) -> Launch:
+def _plan_arrangement(gpu: Gpu, weight: Tensor, result: Tensor) -> Launch:
     outputs, channels, taps = weight.shape
     # TF32 has the significand of fp16, and bf16's range.
     limits = torch.finfo(torch.bfloat16 if result.dtype == torch.bfloat16 else torch.float16)
@@ -100,7 +136,8 @@ def _arrange(
             largest = tl.maximum(largest, tl.abs(tl.load(weight + tap, inside, 0.0)))
         exponent = (largest * (1 + EPSILON)).to(tl.int32, bitcast=True) & 0x7F800000
         spacing = exponent.to(tl.float32, bitcast=True) * EPSILON
-        total, written = tl.zeros_like(largest), tl.zeros_like(largest)
+        total = tl.zeros_like(largest)
+        written = tl.zeros_like(largest)
     for tap in tl.static_range(TAPS):
         value = tl.load(weight + tap, inside, 0.0)
         if EPSILON > 0:

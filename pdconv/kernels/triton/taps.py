@@ -102,11 +102,15 @@ def tapped(taps, tap, pixel, inside, size, source_size):
     step = 0
     if taps.along_t or taps.along_y or taps.along_x:
         # Unsigned division takes half the instructions.
-        rows, columns = tl.cast(size.rows, tl.uint32), tl.cast(size.columns, tl.uint32)
-        line, x = pixel.to(tl.uint32) // columns, (pixel.to(tl.uint32) % columns).to(tl.int32)
-        t, y = (line // rows).to(tl.int32), (line % rows).to(tl.int32)
+        rows = tl.cast(size.rows, tl.uint32)
+        columns = tl.cast(size.columns, tl.uint32)
+        line = pixel.to(tl.uint32) // columns
+        x = (pixel.to(tl.uint32) % columns).to(tl.int32)
+        t = (line // rows).to(tl.int32)
+        y = (line % rows).to(tl.int32)
         if size.is_image:
-            t, y = tl.zeros_like(x), line.to(tl.int32)
+            t = tl.zeros_like(x)
+            y = line.to(tl.int32)
         if not taps.keeps_size:
             pixel = (t * source_size.rows + y) * source_size.columns + x
         if taps.count > taps.regular:

@@ -9,14 +9,13 @@ sums of all the output rows that see it.
 # mypy: disable-error-code="assignment"
 
 from functools import lru_cache
-from math import gcd
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from ...stencil import MAX_CACHED, Stencil
-from .pixels import MAX_PIXELS, Pixels, addresses, read_at, span
+from .pixels import MAX_PIXELS, Pixels, addresses, read_at, shared_grain, span
 
 
 class Footprint(NamedTuple):
@@ -38,12 +37,22 @@ class Strips(NamedTuple):
     band_rows: int
     rows: int
     grains: int
-    grain: int  # a constant in the kernels
+    grain: Any
+
+
+class Site(NamedTuple):
+    """Where a tile's strips lie. Each field has an entry for each strip."""
+
+    sample: Any
+    row: Any  # the first
+    column: Any
+    rows: Any  # of its image, or 0 for a strip past the last
 
 
 @lru_cache(MAX_CACHED)
 def footprint(stencil: Stencil) -> Footprint:
-    shifts, top = tuple(sorted({x for _, _, x in stencil.taps})), stencil.low[1]
+    shifts = tuple(sorted({x for _, _, x in stencil.taps}))
+    top = stencil.low[1]
     taps: tuple[int, ...] = ()
     for t, y, x in stencil.taps:
         # An image has no other frames, so a tap that reads one is in no row.
@@ -52,7 +61,7 @@ def footprint(stencil: Stencil) -> Footprint:
     return Footprint(*map(tl.constexpr, (shifts, taps, *sizes)))
 
 
-def cut(
+def cut_into_strips(
     stencil: Stencil, tile_strips: int, resident_tiles: int, *activations: Pixels
 ) -> tuple[Strips, int]:
     """The bands that finish soonest if so many tiles run at once, and the tiles that they make."""
@@ -60,35 +69,36 @@ def cut(
     if samples * columns > MAX_PIXELS:
         raise ValueError(f"a batch has {samples * columns} columns and blocks take {MAX_PIXELS}")
     # A band first loads its weights and its halo.
-    start = stencil.high[1] - stencil.low[1] + 2
+    lead_in = stencil.high[1] - stencil.low[1] + 2
 
     def tiles(bands: int) -> int:
         return -(-samples * bands * columns // tile_strips)
 
     def duration(bands: int) -> int:
-        return -(-tiles(bands) // resident_tiles) * (-(-rows // bands) + start)
+        return -(-tiles(bands) // resident_tiles) * (-(-rows // bands) + lead_in)
 
     most = min(rows, triton.cdiv(8 * resident_tiles * tile_strips, samples * columns))
     bands = min(range(1, most + 1), key=duration)
-    grain = 1 if all(x.interleaved.value for x in activations) else gcd(columns, 8)
+    grain = shared_grain(columns, *activations)
     sizes = (samples, bands, triton.cdiv(rows, bands), rows, columns // grain)
-    return Strips(*sizes, grain), tiles(bands)
+    return Strips(*sizes, tl.constexpr(grain)), tiles(bands)
 
 
 @triton.jit
 def locate(strips, tile, STRIPS: tl.constexpr):
-    """Columns of a tile's samples, first rows and columns, and of the rows that its images have."""
-    strip, columns = tile * STRIPS + tl.arange(0, STRIPS)[:, None], strips.grains * strips.grain
-    band, column = strip // columns, strip % columns
+    strip = tile * STRIPS + tl.arange(0, STRIPS)[:, None]
+    columns = strips.grains * strips.grain
+    band = strip // columns
+    column = strip % columns
     sample = band // strips.bands
     rows = tl.where(sample < strips.samples, strips.rows, 0)
-    return sample, band % strips.bands * strips.band_rows, column, rows
+    return Site(sample, band % strips.bands * strips.band_rows, column, rows)
 
 
 @triton.jit
 def first_row(x, strips, site, channel):
-    sample, row, column, _ = site
-    return addresses(x, sample, row * strips.grains * strips.grain + column, channel)
+    pixel = site.row * strips.grains * strips.grain + site.column
+    return addresses(x, site.sample, pixel, channel)
 
 
 @triton.jit
@@ -100,7 +110,8 @@ def down(x, strips, rows):
 @triton.jit
 def load_filter(stencil, weight, bias, affine, x, channel, REAL: tl.constexpr):
     """A row of channels for each tap's weights, for the bias, and for the scale and shift."""
-    exists, values = channel < x.channels, ()
+    exists = channel < x.channels
+    values = ()
     for k in tl.static_range(stencil.count):
         values += (tl.load(weight + channel * stencil.count + k, exists, 0.0),)
     if bias is None:
@@ -116,24 +127,26 @@ def load_filter(stencil, weight, bias, affine, x, channel, REAL: tl.constexpr):
 @triton.jit
 def read_row(stencil, x, strips, site, places, channel, step):
     """The stencil's columns of the `step`-th row that the strips read, and which pixels exist."""
-    _, row, column, rows = site
-    inside = (row + (stencil.top + step)).to(tl.uint32) < rows.to(tl.uint32)
+    inside = (site.row + (stencil.top + step)).to(tl.uint32) < site.rows.to(tl.uint32)
     places += down(x, strips, stencil.top + step)
-    columns, values, found = tl.cast(strips.grains * strips.grain, tl.uint32), (), ()
+    columns = tl.cast(strips.grains * strips.grain, tl.uint32)
+    values = ()
+    found = ()
     for i in tl.static_range(stencil.width):
         exists = inside
         if stencil.shifts[i] != 0:
-            exists &= (column + stencil.shifts[i]).to(tl.uint32) < columns
+            exists &= (site.column + stencil.shifts[i]).to(tl.uint32) < columns
         values += (read_at(x, places + span(x, stencil.shifts[i]), channel, exists),)
         found += (exists,)
     return values, found
 
 
 @triton.jit
-def slide(stencil, sums, factors, row, AFFINE: tl.constexpr):
+def add_row(stencil, sums, factors, row, AFFINE: tl.constexpr):
     """Drops the first of the output rows' sums and adds an input row, which completes the next."""
     values, found = row
-    inputs, moved = (), ()
+    inputs = ()
+    moved = ()
     for i in tl.static_range(stencil.width):
         value = values[i].to(sums[0].dtype)
         if AFFINE:
@@ -153,12 +166,12 @@ def slide(stencil, sums, factors, row, AFFINE: tl.constexpr):
 
 
 @triton.jit
-def begin(stencil, x, strips, site, places, channel, factors, AFFINE: tl.constexpr):
+def first_sums(stencil, x, strips, site, places, channel, factors, AFFINE: tl.constexpr):
     """The sums of the strips' first rows, of which the very first is complete."""
     sums = ()
     for _ in tl.static_range(stencil.height):
         sums += (tl.zeros(places.shape, factors[0].dtype),)
     for step in range(stencil.height):
         row = read_row(stencil, x, strips, site, places, channel, step)
-        sums = slide(stencil, sums, factors, row, AFFINE)
+        sums = add_row(stencil, sums, factors, row, AFFINE)
     return sums
