@@ -16,7 +16,7 @@ test: .venv/installed-dev
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy pdconv models benchmarks
+	$(BIN)/mypy pdconv models benchmarks buildsystem
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 format: .venv/installed-dev

@@ -42,7 +42,7 @@ class Graph:
         script.parent.mkdir(parents=True, exist_ok=True)
         jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
         script.write_text(f"builddir = {self.folder}{_RULES}{''.join(self._steps.values())}")
-        command = [_ninja(), "-f", script, "-j", jobs, *targets]
+        command: list[str | Path] = [_ninja(), "-f", script, "-j", jobs, *targets]
         return subprocess.run(command, cwd=ROOT, text=True, **options)
 
     def _step(self, rule: str, name: str, inputs: list[Path], tool: list[str]) -> Path:

@@ -1,9 +1,9 @@
-// The thresholds that choose a CPU path, and the sizes that fit its work to the caches. Any value
-// gives a right result, but sums may then round differently. Each says how it was found:
+// The thresholds that choose a CPU path, and the sizes that fit its work to the caches. Retuning
+// one may change how sums round. Each says how it was found:
 //
 //   Fitted     to `python -m benchmarks.sweep`, with AVX-512 on an AMD Zen 5.
-//   Adjusted   by hand, to speed up benchmark cases on that processor. Its neighbours' times are
-//   not known. Estimated  from the reason given. No measurement of it is on record.
+//   Adjusted   until some benchmark cases ran faster there. No search is on record.
+//   Estimated  from the reason given. No measurement of it is on record.
 //
 // None was tuned for AVX2 or NEON. pdconv/kernels/cpu.py has the widths at which PyTorch's own
 // convolution takes over.
@@ -71,7 +71,7 @@ constexpr Index kMostBandPixels = 1024;
 constexpr Index kPooledPieceValues = 1536;
 
 // The model by which dense/few_channels_costs.cpp weighs the few-channels path against the matrix
-// product. All fitted.
+// product. Fitted.
 namespace cycles {
 
 constexpr double kProductsPerCycle = 2;        // of vectors, in the matrix product

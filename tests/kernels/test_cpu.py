@@ -13,16 +13,31 @@ from pdconv.stencil import Stencil
 
 from ..layers.test_oracle import LARGE, SMOOTH
 from ..support.oracle import assert_matches, randomised, relative_error
+from ..support.paths import watch_paths
 from ..support.strategies import TOLERANCE, block_cases, clip_cases, image_cases, laid_out
 
 on_cpu = pytest.mark.parametrize("provider", ["cpu"], indirect=True)
+# The large cases that are there for a path, with its operator.
+MEANT_FOR = {
+    **{name: ("dense", "winograd") for name in LARGE if name.startswith("winograd")},
+    **dict.fromkeys(("dense", "dense_strided", "stem"), ("dense", "matrix product")),
+    **dict.fromkeys(("depthwise", "dilated", "wide", "tall"), ("depthwise", "untiled")),
+    **dict.fromkeys(("strided", "long_wt"), ("depthwise", "tiled along channels")),
+}
+# These have too many channels for narrower vectors of fp64.
+if instruction_sets()[:1] == ["avx512"]:
+    MEANT_FOR |= {
+        **dict.fromkeys(("one_output", "few_channels_grouped"), ("dense", "few channels")),
+        "few_channels": ("depthwise", "tiled along columns"),
+        "long_rows": ("moments", "tiled along columns"),
+    }
 
 
 @pytest.fixture(params=instruction_sets())
 def instruction_set(request, monkeypatch):
     monkeypatch.setitem(REGISTRY, "cpu", CpuKernels(request.param))
     with pdconv.backend("native"):
-        yield
+        yield request.param
 
 
 def test_every_instruction_set(instruction_set):
@@ -59,8 +74,11 @@ def test_every_16_bit_value_is_read_and_rounded_as_pytorch_does(instruction_set,
 @on_cpu
 @pytest.mark.parametrize(("threads", "layout"), [(3, "planar"), (8, "channels_last")])
 @pytest.mark.parametrize("name", LARGE)
-def test_any_thread_count_is_right_and_repeats(provider, set_threads, threads, layout, name):
+def test_any_thread_count_is_right_and_repeats(
+    provider, monkeypatch, set_threads, threads, layout, name
+):
     make, shape = LARGE[name]
+    taken = watch_paths(monkeypatch)
     layer, x = randomised(make()).double(), laid_out(torch.randn(shape).double(), layout)
 
     def run(x):
@@ -75,11 +93,20 @@ def test_any_thread_count_is_right_and_repeats(provider, set_threads, threads, l
         grads, torch.autograd.grad(layer(x).sin().sum(), (x, *layer.parameters())), strict=True
     ):
         assert relative_error(ours, alone, floor=1.0) < 1e-9
+    if name in MEANT_FOR:
+        operator, path = MEANT_FOR[name]
+        for entry in (f"{operator}_forward", f"{operator}_backward"):
+            assert any(other.startswith(path) for other in taken[entry]), taken
 
 
-@pytest.mark.parametrize("groups", [1, 16])
-def test_a_nan_stays_in_its_window(instruction_set, groups):
+@pytest.mark.parametrize(
+    ("groups", "entry", "path"),
+    [(1, "dense_forward", "winograd"), (16, "depthwise_forward", "untiled along columns")],
+)
+def test_a_nan_stays_in_its_window(instruction_set, monkeypatch, groups, entry, path):
+    taken = watch_paths(monkeypatch, instruction_set)
     x = torch.randn(1, 16, 20, 20)
     x[:, :, 7, 10] = torch.nan
-    spoilt = pdconv.DiffConv2d(16, 16, padding=1, groups=groups)(x).isnan()
+    spoilt = pdconv.CPDC2d(16, 16, padding=1, groups=groups)(x).isnan()
     assert spoilt[:, :, 6:9, 9:12].all() and spoilt.sum() == 16 * 9
+    assert path in taken[entry]

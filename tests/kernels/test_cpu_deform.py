@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from pdconv.kernels import REGISTRY
-from pdconv.kernels.cpu import CpuKernels, instruction_sets
+from pdconv.kernels.cpu import instruction_sets
 
 from ..support.deform_cases import LAYOUTS, Case, arranged, assert_near, ours, plain
+from ..support.paths import watch_paths
 
 CASES = {
     "one image, split by channels": Case(1, 150, 19, (11, 13)),
@@ -35,7 +35,7 @@ def test_any_thread_count_is_right_and_repeats(provider, set_threads, threads, c
 @pytest.mark.parametrize("instruction_set", instruction_sets())
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_every_instruction_set(monkeypatch, instruction_set, case):
-    monkeypatch.setitem(REGISTRY, "cpu", CpuKernels(instruction_set))
+    taken = watch_paths(monkeypatch, instruction_set)
     tolerances = {
         torch.float64: 1e-12,
         torch.float32: 5e-6,
@@ -45,3 +45,5 @@ def test_every_instruction_set(monkeypatch, instruction_set, case):
     for i, (dtype, tolerance) in enumerate(tolerances.items()):
         tensors, grad = arranged(case, LAYOUTS[i % 2], dtype)
         assert_near(ours(tensors, grad, case.window), plain(tensors, grad, case.window), tolerance)
+    path = "sampled filter" if case.channels == case.out_channels else "sampled product"
+    assert taken["deform_forward"] == taken["deform_backward"] == {path}

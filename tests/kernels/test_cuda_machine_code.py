@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from buildsystem import modules
+from buildsystem import cuda, modules
 
 from ..support.machine_code import cuobjdump
 
@@ -22,12 +22,19 @@ def module():
     return spec.origin
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_87", "sm_90"])
+def is_wanted(architecture):
+    try:
+        return any(flag.endswith(f"code={architecture}") for flag in cuda.find_nvcc())
+    except cuda.UnusableError:  # pip's compiler built the module, and is gone
+        return not os.environ.get("TORCH_CUDA_ARCH_LIST")
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_87", "sm_90", "sm_100", "sm_120"])
 def test_no_kernel_spills(module, architecture):
     usage = cuobjdump("-res-usage", "-arch", architecture, module)
     stacks = dict(re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", usage))
-    if not stacks and os.environ.get("TORCH_CUDA_ARCH_LIST"):
-        pytest.skip(f"TORCH_CUDA_ARCH_LIST leaves out {architecture}")
+    if not stacks and not is_wanted(architecture):
+        pytest.skip(f"TORCH_CUDA_ARCH_LIST or an old nvcc leaves out {architecture}")
     assert stacks
     assert {kernel: size for kernel, size in stacks.items() if size != "0"} == {}
 

@@ -112,11 +112,11 @@ LARGE = {
     "winograd_wt": (lambda: pdconv.STDC3d(33, 40, "wt"), (1, 33, 5, 9, 27)),
     "winograd_grouped": (lambda: pdconv.CPDC2d(51, 210, padding=1, groups=3), (1, 51, 23, 29)),
     "dense_strided": (lambda: pdconv.RPDC2d(22, 70, 3, (2, 3), 1, groups=2), (1, 22, 87, 95)),
-    "thin_head": (
+    "one_output": (
         lambda: pdconv.Fused(pdconv.CPDC2d(37, 1, padding=1), relu=True),
         (1, 37, 61, 75),
     ),
-    "thin_grouped": (lambda: pdconv.STDC3d(21, 14, groups=7), (1, 21, 4, 31, 45)),
+    "few_channels_grouped": (lambda: pdconv.STDC3d(21, 14, groups=7), (1, 21, 4, 31, 45)),
     "few_channels": (lambda: pdconv.RPDC2d(3, 3, 3, 2, 1, groups=3), (1, 3, 93, 141)),
     "tall": (lambda: pdconv.APDC2d(19, 19, padding=2, dilation=2, groups=19), (1, 19, 301, 9)),
     "long_wt": (lambda: pdconv.STDC3d(5, 5, "wt", NAMES, groups=5, norm=True), (1, 5, 61, 3, 150)),

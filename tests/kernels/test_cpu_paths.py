@@ -1,0 +1,129 @@
+"""A case for each path of each CPU operator, which fails if a threshold sends it elsewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import pdconv
+from pdconv.kernels.cpu import instruction_sets
+
+from ..support import deform_cases
+from ..support.oracle import assert_matches, randomised
+from ..support.paths import watch_paths
+from ..support.strategies import TOLERANCE, laid_out
+
+PLANAR, INTERLEAVED = "planar", "channels_last"
+
+
+def depthwise(channels, kind=pdconv.CPDC2d, **options):
+    return lambda: kind(channels, channels, padding=1, groups=channels, **options)
+
+
+def dense(inputs, outputs, **options):
+    return lambda: pdconv.DiffConv2d(inputs, outputs, padding=1, **options)
+
+
+def block(**options):
+    return lambda: pdconv.DiffBlock2d(19, 19, **options)
+
+
+# Operator, path, layer, input and layout. In fp32 each takes its path with vectors of any width.
+LAYERS = [
+    ("depthwise", "untiled along channels", depthwise(19), (2, 19, 9, 35), INTERLEAVED),
+    (
+        "depthwise",
+        "untiled along channels",
+        depthwise(19, pdconv.RPDC2d),
+        (2, 19, 9, 35),
+        INTERLEAVED,
+    ),
+    (
+        "depthwise",
+        "untiled along channels, down the rows",
+        depthwise(19),
+        (2, 19, 41, 5),
+        INTERLEAVED,
+    ),
+    ("depthwise", "untiled along columns", depthwise(19), (2, 19, 9, 35), PLANAR),
+    ("depthwise", "tiled along channels", depthwise(19, stride=2), (2, 19, 9, 35), INTERLEAVED),
+    ("depthwise", "tiled along columns", depthwise(1, stride=2), (2, 1, 9, 35), PLANAR),
+    (
+        "moments",
+        "tiled along channels",
+        depthwise(19, pdconv.DiffConv2d, norm=True),
+        (2, 19, 9, 35),
+        PLANAR,
+    ),
+    (
+        "moments",
+        "tiled along columns",
+        depthwise(1, pdconv.DiffConv2d, norm=True),
+        (2, 1, 9, 35),
+        PLANAR,
+    ),
+    ("dense", "matrix product", dense(14, 19), (2, 14, 9, 35), INTERLEAVED),
+    ("dense", "winograd", dense(17, 19), (2, 17, 9, 35), PLANAR),
+    ("dense", "few channels", dense(7, 1), (2, 7, 19, 35), PLANAR),
+    ("block", "untiled along channels", block(), (2, 19, 9, 35), INTERLEAVED),
+    ("block", "tiled along channels", block(), (2, 19, 9, 35), PLANAR),
+    ("pool", "tiled along channels", block(downsample=True), (2, 19, 9, 35), INTERLEAVED),
+    ("pool", "tiled along columns", block(downsample=True), (2, 19, 9, 35), PLANAR),
+]
+DEFORMABLE = {"sampled product": "grouped", "sampled filter": "depthwise"}
+BIAS_ALONE, PLAIN_NORM = "channel sums", "scale and shift"
+
+
+@pytest.fixture(params=instruction_sets())
+def taken(request, monkeypatch):
+    with pdconv.backend("native"):
+        yield watch_paths(monkeypatch, request.param)
+
+
+def test_every_named_path_has_a_case():
+    header = (Path(__file__).parents[2] / "csrc/cpu/paths.h").read_text()
+    covered = {case[1] for case in LAYERS} | {*DEFORMABLE, BIAS_ALONE, PLAIN_NORM}
+    assert covered == set(re.findall(r'Path \w+ =\s+"(.+)"', header))
+
+
+@pytest.mark.parametrize("case", LAYERS, ids=lambda case: f"{case[0]} {case[1]}")
+def test_both_passes_take_the_path_and_are_right(taken, case):
+    operator, path, make, shape, layout = case
+    x = laid_out(torch.randn(shape), layout)
+    assert_matches(randomised(make()), x, TOLERANCE[x.dtype])
+    assert path in taken[f"{operator}_forward"] & taken[f"{operator}_backward"]
+
+
+# With four lanes, the matrix product wins.
+@pytest.mark.parametrize("taken", sorted({*instruction_sets()} - {"baseline"}), indirect=True)
+def test_few_channels_take_a_stride(taken):
+    x = torch.randn(2, 2, 39, 75)
+    assert_matches(randomised(dense(2, 1, stride=2)()), x, TOLERANCE[x.dtype])
+    assert "few channels" in taken["dense_forward"] & taken["dense_backward"]
+
+
+@pytest.mark.parametrize("path", DEFORMABLE)
+def test_deformable_paths(taken, path):
+    case = deform_cases.KINDS[DEFORMABLE[path]]
+    arguments = (*case.tensors(), case.window)
+    deform_cases.assert_near(deform_cases.ours(*arguments), deform_cases.plain(*arguments))
+    assert taken["deform_forward"] == taken["deform_backward"] == {path}
+
+
+@pytest.mark.parametrize(("operator", "groups"), [("depthwise", 19), ("dense", 1)])
+def test_a_bias_alone_takes_channel_sums(taken, operator, groups):
+    layer = pdconv.CPDC2d(19, 19, stride=2, groups=groups).requires_grad_(False)
+    layer.bias.requires_grad_()
+    y = layer(torch.randn(2, 19, 9, 35))
+    grad = torch.randn_like(y)
+    y.backward(grad)
+    torch.testing.assert_close(layer.bias.grad, grad.sum((0, 2, 3)))
+    assert taken[f"{operator}_backward"] == {BIAS_ALONE}
+
+
+@pytest.mark.parametrize("layout", [PLANAR, INTERLEAVED])
+def test_a_plain_norm_takes_a_scale_and_shift(taken, layout):
+    x = laid_out(torch.randn(2, 5, 9, 99), layout)
+    assert_matches(randomised(dense(5, 6, norm=True)()), x, TOLERANCE[x.dtype])
+    assert taken["moments_backward"] == {PLAIN_NORM}
