@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from .support.providers import provider  # noqa: F401
+from .support.providers import provider, small_gpu  # noqa: F401
 
 settings.register_profile(
     "seeded",

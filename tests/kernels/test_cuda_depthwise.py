@@ -13,6 +13,7 @@ from pdconv.ops.moments import Moments
 from pdconv.ops.reference import apply_affine
 from pdconv.stencil import POINT, Stencil
 
+from ..support.launches import recorded
 from ..support.operators import (
     FLOATS,
     LAYOUTS,
@@ -26,7 +27,7 @@ from ..support.operators import (
     parameter,
     poisoned,
 )
-from ..support.providers import on_gpu_kernels
+from ..support.providers import EmulatedKernels, on_gpu_kernels
 
 
 def square(radius):
@@ -128,13 +129,43 @@ def test_every_dtype_and_pack(provider, check, dtype, layout, size):
 @on_gpu_kernels
 @pytest.mark.parametrize("check", [check_depthwise, check_moments])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_blocks_that_take_many_tiles(provider, check, layout):
+def test_large_images_in_looping_blocks(provider, small_gpu, check, layout):
     check(
         STENCILS["3x3"],
         activation((4, 3, 90, 140), provider, layout=layout),
         layout,
         neighbours=True,
     )
+
+
+LOOPING = ["3x3", "radial", "stride 2", "wt"]
+
+
+def many_samples(name, device, layout):
+    shape = (200, 2, 3, 1, 4) if has_time(STENCILS[name]) else (200, 2, 3, 4)
+    return activation(shape, device, layout=layout)
+
+
+@on_gpu_kernels
+@pytest.mark.parametrize("check", [check_depthwise, check_moments])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", LOOPING)
+def test_many_samples_in_looping_blocks(provider, small_gpu, check, layout, name):
+    check(STENCILS[name], many_samples(name, provider, layout), layout, neighbours=True)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", LOOPING)
+def test_the_emulated_gpu_has_fewer_blocks_than_those_samples(layout, name):
+    """So those blocks do loop, and reuse their shared memory, which is where they could race."""
+    stencil = STENCILS[name]
+    x = many_samples(name, "cpu", layout)
+    weight = parameter(x, 2, len(stencil.taps))
+    out = poisoned(x, (*x.shape[:2], *stencil.output_size(x.shape[2:])))
+    with recorded(EmulatedKernels.multiprocessors) as launches:
+        # Of all the passes, the forward has the most blocks.
+        kernels_for(x).depthwise_forward(stencil, x, weight, None, out)
+    assert 0 < launches[0].blocks <= len(x) / 2
 
 
 @pytest.mark.parametrize("provider", ["emulated"], indirect=True)

@@ -153,11 +153,10 @@ def test_every_dtype(provider, layout, dtype):
 @pytest.mark.parametrize(("dtype", "tf32"), TENSOR_CORES, indirect=["tf32"])
 @pytest.mark.parametrize("name", ["1x1", "3x3"])
 @pytest.mark.parametrize("neighbours", [False, True])
-def test_the_large_tile_in_loops_of_several_steps(provider, launched, dtype, name, neighbours):
+def test_the_large_tile_in_looping_programs(provider, small_gpu, launched, dtype, name, neighbours):
     """These are the products that Hopper runs in the background."""
     stencil, channels = (POINT, 136) if name == "1x1" else (PLAIN, 16)
-    shape = (4, channels, 127, 131) if HAS_GPU else (1, channels, 13, 21)
-    x = activation(shape, provider, dtype, "interleaved")
+    x = activation((1, channels, 13, 21), provider, dtype, "interleaved")
     check_dense(stencil, x, 40, "interleaved", neighbours)
     gradient = launched["_weight_gradient"]
     assert launched["_convolve"]["PIXELS"] == 128
@@ -169,9 +168,9 @@ def test_the_small_tile(provider, launched):
     assert launched["_convolve"]["PIXELS"] == 16
 
 
-def test_blocks_whose_programs_take_several_tiles(provider, launched):
-    shape = (64, 40, 3, 150) if HAS_GPU else (3, 40, 2, 50)
-    x = activation(shape, provider, layout="interleaved")
+@pytest.mark.parametrize(("dtype", "tf32"), TENSOR_CORES[:2], indirect=["tf32"])
+def test_the_block_in_looping_programs(provider, small_gpu, launched, dtype):
+    x = activation((3, 40, 2, 50), provider, dtype, "interleaved")
     check_block(PLAIN, x, 40, "interleaved", neighbours=True)
     assert launched["_block_backward"]["tiles"] > launched["_block_backward"]["parts"]
 

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from pdconv.kernels import REGISTRY
+from pdconv.kernels import REGISTRY, cuda
 from pdconv.kernels.cpu import CpuKernels
 from pdconv.kernels.cuda import CudaKernels
 from pdconv.ops.dispatch import backend
@@ -84,6 +84,14 @@ def provider(request, monkeypatch):
         monkeypatch.setattr(operator, "backward", _poisoning(operator.backward))
     with backend("native"):
         yield torch.device("cuda" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture
+def small_gpu(provider, monkeypatch):
+    """Plans for a real GPU as for the emulated one, so that its blocks loop over small inputs."""
+    if provider.type == "cuda":
+        limits = (EmulatedKernels.multiprocessors, cuda._limits(0)[1])
+        monkeypatch.setattr(cuda, "_limits", lambda _: limits)
 
 
 on_gpu_kernels = pytest.mark.parametrize(
