@@ -1,5 +1,6 @@
 """Turns an existing network's 3x3 convolutions into DCR layers."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -7,13 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .folding import inherit, private_copy
 from .layers.image import DiffConv2d
 from .ops.checks import widened
 from .patterns import DEFAULT_BRANCHES, Branch
 from .plan import as_branches
+from .replacing import inherit, private_copy
 
 Selection = Callable[[str, nn.Conv2d], bool] | str | Iterable[str] | None
+
+# The old weight's share of a softmax mix. A step of gradient descent moves the kernel by the square
+# of this, so it must be near 1 for a learning rate to carry over.
+CONV_SHARE = 0.9
+_CONV_STATE = (*vars(nn.Conv2d(1, 1, 1, device="meta")), "weight", "bias")
 
 
 def convert(
@@ -27,7 +33,8 @@ def convert(
     """A copy of `model` whose chosen 3x3 `nn.Conv2d`s are `DiffConv2d`s with the same outputs.
 
     `select` is module names, which may have wildcards, or a function of (name, module). By default
-    all are chosen. The "conv" branch takes the old weight, and the others start at zero.
+    all are chosen. The "conv" branch takes the old weight, and the others start at zero. A layer
+    whose weight is also another module's gets `mix="sum"`, under which it can stay so.
     """
     branches = as_branches(branches)
     if "conv" not in branches:
@@ -39,16 +46,22 @@ def convert(
         if type(module) is nn.Conv2d
         and module.kernel_size == (3, 3)
         and isinstance(module.weight, nn.Parameter)
+        and "forward" not in vars(module)
     ]
     chosen = dict.fromkeys(_chosen(candidates, select))
     if not chosen:
         raise ValueError("select chose none of the model's plain 3x3 nn.Conv2d layers")
-    options = {"branches": branches, "mix": mix, "theta": theta}
-    layers: Any = {conv: inherit(_equivalent(conv, options), conv) for conv in chosen}
+    others = [module for module in model.modules() if module not in chosen]
+    shared = {parameter for module in others for parameter in module.parameters(recurse=False)}
+    layers: dict[nn.Module, nn.Module] = {}
     owners: dict[Tensor, DiffConv2d] = {}
-    for conv, layer in layers.items():
+    for conv in chosen:
+        options = {"branches": branches, "theta": theta}
+        layer = _equivalent(conv, "sum" if conv.weight in shared else mix, options)
         owner = owners.setdefault(conv.weight, layer)
-        layer.weights, layer.logits = owner.weights, owner.logits
+        layer.weights = owner.weights
+        layer.logits = owner.logits
+        layers[conv] = inherit(layer, conv, _CONV_STATE)
     for name, conv in candidates:
         if conv in layers:
             if not name:
@@ -70,14 +83,20 @@ def _chosen(candidates: list[tuple[str, nn.Conv2d]], select: Selection) -> list[
 
 
 @torch.no_grad()
-def _equivalent(conv: nn.Conv2d, options: dict[str, Any]) -> DiffConv2d:
+def _equivalent(conv: nn.Conv2d, mix: str, options: dict[str, Any]) -> DiffConv2d:
     geometry = (conv.stride, conv.padding, conv.dilation, conv.groups, False, conv.padding_mode)
     factory = (conv.weight.device, conv.weight.dtype)
-    layer = DiffConv2d(conv.in_channels, conv.out_channels, 3, *geometry, *factory, **options)
-    plain = layer.branches.index("conv")
-    share = 1.0 if layer.logits is None else widened(layer.logits).softmax(0)[plain]
-    for b, weight in enumerate(layer.weights):
-        weight.copy_(widened(conv.weight) / share if b == plain else 0.0)
+    channels = (conv.in_channels, conv.out_channels)
+    layer = DiffConv2d(*channels, 3, *geometry, *factory, mix=mix, **options)
     layer.requires_grad_(conv.weight.requires_grad)
+    for weight in layer.weights:
+        weight.zero_()
+    plain = layer.branches.index("conv")
+    if layer.logits is None:
+        layer.weights[plain] = conv.weight
+    else:
+        layer.logits.fill_(math.log((1 - CONV_SHARE) / CONV_SHARE / (len(layer.logits) - 1)))
+        layer.logits[plain] = 0
+        layer.weights[plain].copy_(widened(conv.weight) / widened(layer.logits).softmax(0)[plain])
     layer.bias = conv.bias
     return layer

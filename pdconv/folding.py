@@ -1,113 +1,85 @@
 """Turns a trained model's layers into plain convolutions for inference."""
 
 import copy
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .held import WEIGHT_HOOKS, refresh_weights
+from .held import is_plain, is_plain_norm
 from .layers.folded import FoldedConv
 from .norms import SyncNorm, norm_affine
-
-__all__ = ["fold", "norm_affine"]
+from .replacing import folded_form, inherit, private_copy, replace_all
 
 _NORMS = (nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, SyncNorm)
+_NORM_STATE = (
+    *vars(nn.SyncBatchNorm(1, device="meta")),
+    *nn.BatchNorm2d(1, device="meta").state_dict(),
+)
 
 
-def fold(model: nn.Module, fused: bool = False) -> nn.Module:
+def fold(model: nn.Module, fused: bool = False, *, merge_norms: bool = True) -> nn.Module:
     """A copy of `model` for inference, in which each of our layers is a plain convolution.
 
     With `fused`, the weights are folded but our kernels still run them. The norms inside our
-    layers fold by their running statistics. So does an eval-mode batch norm that follows a
-    convolution in an `nn.Sequential`. Any module with a method `folded(fused)` takes part.
+    layers fold by their running statistics. With `merge_norms`, so does an eval-mode batch norm
+    that follows a convolution in an `nn.Sequential`. Any module with a method `folded(fused)` takes
+    part.
     """
+
+    def replacement(module: nn.Module) -> nn.Module:
+        new = folded_form(module, fused)
+        return new if new is module else inherit(new, module, getattr(module, "_folds_away", None))
+
     with torch.no_grad():
-        model = _fold_in_place(private_copy(model), fused, {})
+        model = replace_all(private_copy(model), replacement)
         for module in reversed(list(model.modules())):  # children first
-            if type(module).forward is nn.Sequential.forward:
+            if merge_norms and type(module).forward is nn.Sequential.forward:
                 _merge_norms(module)
             _localise_norms(module)
     return model
 
 
-def private_copy(model: nn.Module) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    memo: dict[int, Any] = {}
-    for module in model.modules():
-        # deepcopy refuses the weights that hooks compute, and process groups.
-        for name, value in vars(module).items():
-            if isinstance(value, Tensor) and not value.is_leaf:
-                memo[id(value)] = value.detach().clone()
-            elif name == "process_group":
-                memo[id(value)] = value
-    return copy.deepcopy(model, memo)
+def merge_norm(
+    weights: Sequence[Tensor], bias: Tensor | None, norm: nn.Module
+) -> tuple[list[Tensor], Tensor]:
+    """The weights and bias of a sum of convolutions that also does an eval-mode `norm` after it.
+
+    Each weight's outermost axis must be the output channels. The dtype is kept.
+    """
+    scale, shift = norm_affine(norm)
+    dtype = weights[0].dtype
+    scaled = [(w.reshape(len(scale), -1) * scale[:, None]).view(w.shape).to(dtype) for w in weights]
+    return scaled, (shift if bias is None else bias * scale + shift).to(dtype)
 
 
-def inherit(new: nn.Module, old: nn.Module) -> nn.Module:
-    """Gives a replacement the mode and the forward hooks of the module that it replaces."""
-    kept = set(old.modules())
-    for module in new.modules():
-        if module not in kept:
-            module.training = old.training
-    for key, hook in old._forward_pre_hooks.items():
-        if not isinstance(hook, WEIGHT_HOOKS):
-            new.register_forward_pre_hook(
-                hook, with_kwargs=key in old._forward_pre_hooks_with_kwargs
-            )
-    for key, hook in old._forward_hooks.items():
-        new.register_forward_hook(hook, with_kwargs=key in old._forward_hooks_with_kwargs)
-    return new
-
-
-def _fold_in_place(module: nn.Module, fused: bool, done: dict[nn.Module, nn.Module]) -> nn.Module:
-    """Outermost first. `done` keeps a module that is used twice shared."""
-    if module not in done:
-        folded = _folded(module, fused) if hasattr(type(module), "folded") else module
-        done[module] = folded if folded is module else inherit(folded, module)
-        for name, child in folded._modules.items():
-            if child is not None:
-                folded._modules[name] = _fold_in_place(child, fused, done)
-    return done[module]
-
-
-def _folded(module: Any, fused: bool) -> nn.Module:
-    for kind in type(module).__mro__:
-        if "folded" in vars(kind):
-            break
-        if "forward" in vars(kind):
-            raise TypeError(
-                f"{kind.__name__} overrides forward, which folding would lose: "
-                "give it a method folded(fused), or hold the pdconv layer as a submodule"
-            )
-    refresh_weights(module)
-    return module.folded(fused)
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def absorb_norm(conv: Any, norm: nn.Module) -> None:
+    """`merge_norm` in place, for a module with a `weight` and a `bias`."""
+    (weight,), bias = merge_norm([conv.weight], conv.bias, norm)
+    conv.weight = nn.Parameter(torch.empty_like(conv.weight).copy_(weight.detach()))
+    conv.bias = nn.Parameter(bias.detach())
 
 
 def _merge_norms(sequence: nn.Module) -> None:
     layers: Any = sequence._modules
-    names = list(layers)
-    for name, following in pairwise(names):
+    for name, following in pairwise(list(layers)):
         norm = layers[following]
         if type(norm) not in _NORMS or norm.training or norm.running_mean is None:
             continue
-        merged = None if _has_hooks(norm) else _scaled(layers[name], *norm_affine(norm))
+        merged = _with_norm(layers[name], norm) if is_plain_norm(norm) else None
         if merged is not None:
-            layers[name], layers[following] = merged, nn.Identity().eval()
+            layers[name] = merged
+            layers[following] = inherit(nn.Identity(), norm, _NORM_STATE)
 
 
-def _scaled(layer: Any, scale: Tensor, shift: Tensor) -> nn.Module | None:
-    """A copy of `layer` whose output is scaled and shifted, if it ends in a convolution."""
-    if layer is None or _has_hooks(layer):
+def _with_norm(layer: Any, norm: nn.Module) -> nn.Module | None:
+    """A copy of `layer` that also does `norm`, if it ends in a convolution."""
+    if layer is None or not is_plain(layer, type(layer).forward):
         return None
     if type(layer) is nn.Sequential and len(layer):
-        last = _scaled(layer[-1], scale, shift)
+        last = _with_norm(layer[-1], norm)
         if last is None:
             return None
         layer = copy.copy(layer)
@@ -116,13 +88,14 @@ def _scaled(layer: Any, scale: Tensor, shift: Tensor) -> nn.Module | None:
     plain = type(layer) in (nn.Conv2d, nn.Conv3d)
     if not plain and (type(layer) is not FoldedConv or layer.residual or any(layer.neighbours)):
         return None
+    if not isinstance(layer.weight, nn.Parameter) or not isinstance(
+        layer.bias, nn.Parameter | None
+    ):
+        return None  # a hook computes it
     if layer.weight.dtype.itemsize < 4:
         return None  # rounding again would undo the zero sum of a difference kernel
     layer = copy.deepcopy(layer)
-    weight = layer.weight.reshape(len(scale), -1) * scale.unsqueeze(1)
-    layer.weight.copy_(weight.view(layer.weight.shape))
-    bias = shift if layer.bias is None else layer.bias * scale + shift
-    layer.bias = nn.Parameter(bias.to(layer.weight.dtype))
+    absorb_norm(layer, norm)
     return layer
 
 

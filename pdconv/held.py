@@ -11,8 +11,6 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-__all__ = ["conv_settings", "is_plain", "is_plain_conv", "is_plain_norm"]
-
 # These hooks compute a module's weight before each call.
 WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
 # By name, as torchvision, timm and detectron2 each have a FrozenBatchNorm2d of their own.
@@ -24,11 +22,19 @@ Settings = tuple[Any, ...]
 
 
 def refresh_weights(*modules: nn.Module | None) -> None:
+    """Runs the hooks that compute these modules' weights, as calling them would."""
     for module in modules:
         if module is not None and module._forward_pre_hooks:
             for hook in module._forward_pre_hooks.values():
                 if isinstance(hook, WEIGHT_HOOKS):
                     hook(module, ())
+
+
+def remove_hooks(module: nn.Module) -> None:
+    """All those of the forward pass, but the ones that compute a weight."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if not isinstance(hook, WEIGHT_HOOKS)]:
+            del hooks[key]
 
 
 def is_plain(module: nn.Module, forward: object) -> bool:

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -12,7 +13,9 @@ from torch.nn.utils import parametrizations, prune
 
 import pdconv
 
+from .support.layers import LAYERS, made
 from .support.oracle import forward, randomised, relative_error
+from .support.replicas import replica
 from .support.strategies import TOLERANCE, block_cases, clip_cases, image_cases
 
 cases = st.tuples(st.booleans(), st.booleans()).flatmap(
@@ -162,3 +165,109 @@ def test_convert_takes_a_bare_layer_and_refuses_mistakes():
         pdconv.convert(plain_network(), "3")
     with pytest.raises(ValueError, match="must include 'conv'"):
         pdconv.convert(plain_network(), branches=["central"])
+
+
+def test_a_weight_stays_shared_with_a_layer_that_is_not_converted():
+    model = nn.Sequential(nn.Conv2d(2, 2, 3), nn.ConvTranspose2d(2, 2, 3), nn.Conv2d(2, 2, 3))
+    model[1].weight = model[0].weight
+    converted, x = pdconv.convert(model), torch.randn(1, 2, 6, 6)
+    assert converted[0].weights[0] is converted[1].weight
+    assert [converted[0].mix, converted[2].mix] == ["sum", "softmax"]
+    torch.testing.assert_close(converted(x), model(x))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
+def test_a_step_moves_a_converted_kernel_as_far_as_the_original(kind):
+    conv, x = nn.Conv2d(8, 8, 3), torch.randn(4, 8, 9, 9) + 0.3
+    grad, moves = torch.randn(4, 8, 7, 7), []
+    for layer in (pdconv.convert(conv), conv):
+        before = pdconv.fold(layer).weight
+        layer(x).backward(grad)
+        kind(layer.parameters(), 1e-3).step()
+        moves.append(pdconv.fold(layer).weight - before)
+    ours, theirs = moves
+    assert 0.8 < ours.norm() / theirs.norm() < 1.1
+    assert 0.8 < ours.sum((2, 3)).norm() / theirs.sum((2, 3)).norm() < 1.1
+    assert torch.cosine_similarity(ours.flatten(), theirs.flatten(), 0) > 0.98
+
+
+def test_a_checkpoint_with_the_conv_branch_at_a_small_share_loads():
+    """As `convert` once wrote them: with a new layer's logits, and the weight scaled to match."""
+    conv, x = nn.Conv2d(2, 3, 3), torch.randn(1, 2, 5, 5)
+    state = {"logits": torch.tensor([0.0, 1, 1]), "bias": conv.bias}
+    state |= {f"weights.{b}": conv.weight * (b == 0) * (1 + 2 * torch.e) for b in range(3)}
+    converted = pdconv.convert(nn.Conv2d(2, 3, 3))
+    converted.load_state_dict(state)
+    torch.testing.assert_close(converted(x), conv(x))
+
+
+def test_a_converted_resnet_folds_back_into_its_own_architecture():
+    def resnet():
+        return torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [1] * 4).eval()
+
+    original, x = resnet(), torch.randn(2, 3, 32, 32)
+    converted = randomised(pdconv.convert(original, "layer[12]*"))
+    original.load_state_dict(pdconv.fold(converted, merge_norms=False).state_dict())
+    assert relative_error(original(x), converted(x)) < 1e-4
+    assert pdconv.fold(converted).state_dict().keys() != original.state_dict().keys()
+
+
+def decorate(module):
+    module.f = -1
+    module.gain = nn.Parameter(torch.ones(()))
+    module.register_buffer("scratch", torch.zeros(2), persistent=False)
+    module.register_forward_hook(lambda module, inputs, y: y * module.f)
+
+
+def assert_decorated(module):
+    for twin in (module, copy.deepcopy(module)):
+        assert twin.f == -1 and "gain" in twin.state_dict() and "scratch" not in twin.state_dict()
+        assert "scratch" in dict(twin.named_buffers())
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("fused", [False, True])
+def test_fold_keeps_what_others_put_on_a_layer(name, fused):
+    layer, x = made(name).eval(), torch.randn(LAYERS[name][1]).double()
+    decorate(layer)
+    folded = pdconv.fold(pdconv.fold(layer, fused))
+    assert_decorated(folded)
+    torch.testing.assert_close(copy.deepcopy(folded)(x), layer(x))
+
+
+def test_convert_and_merged_norms_keep_what_others_put_on_a_layer():
+    model = nn.Sequential(nn.Conv2d(2, 2, 3), nn.Conv2d(2, 2, 3), nn.BatchNorm2d(2)).eval()
+    decorate(model[0])
+    model[0].activation = nn.ReLU()
+    model[2].f = 7
+    converted = pdconv.convert(model)
+    folded = pdconv.fold(converted)
+    for layer in (converted[0], folded[0]):
+        assert_decorated(layer)
+        assert isinstance(layer.activation, nn.ReLU)
+    assert isinstance(folded[2], nn.Identity) and folded[2].f == 7 and not folded[2].state_dict()
+
+
+def test_a_forward_replaced_on_the_instance_is_never_lost():
+    for layer, use, cause in (
+        (pdconv.CPDC2d(2, 2), pdconv.fold, "replaced on a CPDC2d"),
+        (nn.Conv2d(2, 2, 3), pdconv.convert, "none of the model's plain"),
+    ):
+        layer.forward = torch.relu
+        with pytest.raises((TypeError, ValueError), match=cause):
+            use(layer)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_form_replicates_and_traces(name):
+    model, x = nn.Sequential(made(name)).eval(), torch.randn(LAYERS[name][1]).double()
+    for form in (model, pdconv.fold(model), pdconv.fold(model, fused=True)):
+        torch.testing.assert_close(replica(form)(x), model(x))
+        torch.testing.assert_close(torch.fx.symbolic_trace(form)(x), model(x))
+
+
+def test_fx_refuses_a_layer_whose_hooks_it_would_double():
+    model = nn.Sequential(pdconv.CPDC2d(2, 2))
+    model[0].register_forward_hook(lambda module, inputs, y: 2 * y)
+    with pytest.raises(TypeError, match="hooks of 0 twice"):
+        torch.fx.symbolic_trace(model)

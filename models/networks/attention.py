@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from .steps import Composed, Conv, Step, are_biased_pointwise, is_pointwise, resize
 
@@ -112,11 +112,12 @@ class AttentionModule(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.narrow(x)
         patch = self.patch
-        # An exported graph serves every size, and resizing to the same size changes nothing.
-        if patch > 1 and (
-            torch.compiler.is_exporting() or x.shape[2] % patch or x.shape[3] % patch
-        ):
-            size = [(length + patch - 1) // patch * patch for length in x.shape[2:]]
+        # A recorded graph serves every size, and resizing to the same size changes nothing.
+        recorded = (
+            isinstance(x, fx.Proxy) or torch.compiler.is_exporting() or torch.jit.is_tracing()
+        )
+        if patch > 1 and (recorded or x.shape[2] % patch or x.shape[3] % patch):
+            size = [(x.shape[axis] + patch - 1) // patch * patch for axis in (2, 3)]
             x = resize(x, size, align_corners=True)
         return self.widen(self.norm(self.layers(x)))
 
@@ -124,7 +125,7 @@ class AttentionModule(nn.Module):
 class TemporalAttention(nn.Module):
     """A pre-norm transformer block whose tokens are the frames at one pixel of a clip.
 
-    It is spelled out as the fused attention kernels limit the batch, which here is every pixel.
+    It is spelled out as PyTorch's attention kernels limit the batch, which here is every pixel.
     """
 
     def __init__(self, channels: int, heads: int = 4) -> None:

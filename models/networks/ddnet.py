@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pdconv import ModulatedDeformConv2d
-from pdconv.held import is_plain_conv
+from pdconv.extending import is_plain_conv
 
 from .imagenet import DenseNet
 from .network import Network, check_choice
@@ -29,7 +29,7 @@ class UpsamplingHead(Composed):
         self.third = _smooth_upsampler(128, 1, FIRST_LOGIT)
 
     def literal(self, x: Tensor, size: Sequence[int]) -> Tensor:
-        x = resize(self.second(self.first(x)), [length // 2 for length in size], align_corners=True)
+        x = resize(self.second(self.first(x)), _halved(size), align_corners=True)
         return resize(self.third(x), size, align_corners=True)
 
     def is_composable(self) -> bool:
@@ -58,8 +58,12 @@ class UpsamplingHead(Composed):
     @staticmethod
     def run(steps: Sequence[Step], x: Tensor, size: Sequence[int]) -> Tensor:
         first, to_taps, scatter = steps
-        x = resize(to_taps(first(x)), [length // 2 for length in size], align_corners=True)
+        x = resize(to_taps(first(x)), _halved(size), align_corners=True)
         return resize(scatter(x), size, align_corners=True)
+
+
+def _halved(size: Sequence[int]) -> list[int]:
+    return [size[0] // 2, size[1] // 2]
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pdconv.held import is_plain_conv, is_plain_norm
+from pdconv.extending import is_plain_conv, is_plain_norm
 
 from .steps import (
     SQUARE,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pdconv.folding import norm_affine
+from pdconv.extending import Countable, absorb_norm, is_plain, is_plain_norm, norm_affine
 
 from ..extras import require
 from .backbone import stage_outputs
@@ -32,12 +32,24 @@ class NormAct(nn.Module):
     @torch.no_grad()
     def merged_into(self, before: nn.Module | None) -> nn.Module:
         """What is left of it once `before`, if that is a convolution, has taken the norm over."""
-        scale, shift = [values.to(self.norm.weight.dtype) for values in norm_affine(self.norm)]
-        if not isinstance(before, nn.Conv2d):
-            return nn.Sequential(Affine(scale, shift), self.activation)
-        before.weight = nn.Parameter(before.weight * scale[:, None, None, None])
-        before.bias = nn.Parameter(shift if before.bias is None else shift + scale * before.bias)
-        return self.activation
+        norm = self.norm
+        if not is_plain(self, NormAct.forward) or not is_plain_norm(norm):
+            return self
+        if _holds_its_weights(before):
+            absorb_norm(before, norm)
+            return self.activation
+        scale, shift = [values.to(norm.running_var.dtype) for values in norm_affine(norm)]
+        return nn.Sequential(Affine(scale, shift), self.activation)
+
+
+def _holds_its_weights(layer: nn.Module | None) -> bool:
+    """Whether it is a plain convolution, with no pruning or the like."""
+    return (
+        type(layer) is nn.Conv2d
+        and is_plain(layer, nn.Conv2d.forward)
+        and isinstance(layer.weight, nn.Parameter)
+        and isinstance(layer.bias, nn.Parameter | None)
+    )
 
 
 class Features(nn.Module):
@@ -53,7 +65,7 @@ class Features(nn.Module):
         )
 
 
-class TimmBackbone(Features):
+class TimmBackbone(Features, Countable):
     """The first part of the classifier `architecture`."""
 
     architecture: str

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from math import isfinite
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-MAX_SIZE, MAX_CLIP_LENGTH = 4096, 1024
+MAX_SIZE = 4096
+MAX_CLIP_LENGTH = 1024
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Network(nn.Module):
 
 
 def check_input(x: Tensor, min_size: int, clips: bool = False) -> None:
+    if isinstance(x, fx.Proxy):
+        return
     if not isinstance(x, Tensor) or not x.is_floating_point():
         found = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise TypeError(f"input must be a normalised floating-point tensor, not {found}")

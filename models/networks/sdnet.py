@@ -7,7 +7,8 @@ from .decoder import Refiners, TopDownHead
 from .network import Network
 
 RATES = ((1, 3), (1, 3, 5), (3, 5, 7, 9), (5, 7, 9, 11))
-MIN_WIDTH, MAX_WIDTH = 0.05, 8
+MIN_WIDTH = 0.05
+MAX_WIDTH = 8
 
 
 class SDNet(Network):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pdconv import Fused, STDC3d
-from pdconv.held import is_plain_norm
+from pdconv.extending import is_plain_norm
 
 from .attention import TemporalAttention
 from .backbone import Backbone

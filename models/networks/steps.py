@@ -5,11 +5,17 @@ from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from pdconv.folding import norm_affine
+from pdconv.extending import (
+    Countable,
+    as_leaf,
+    conv_settings,
+    is_plain_conv,
+    merge_norm,
+    refresh_weights,
+)
 from pdconv.functional import batch_norm, dense_stencil, make_stencil
-from pdconv.held import conv_settings, is_plain_conv
 
 
 class Step(Protocol):
@@ -21,7 +27,7 @@ class Step(Protocol):
         """The same function as a module that owns a copy of the weights."""
 
 
-class Composed(nn.Module):
+class Composed(Countable):
     """`literal` is the module as its paper has it, with a call of each submodule.
 
     While `is_composable` finds the submodules as they were made, a quicker equal runs in its place:
@@ -38,7 +44,10 @@ class Composed(nn.Module):
         raise NotImplementedError
 
     def forward(self, *inputs: Any) -> Tensor:
-        return self.run(self.compose(), *inputs) if self.is_composable() else self.literal(*inputs)
+        first = inputs[0][0] if isinstance(inputs[0], list) else inputs[0]
+        if isinstance(first, fx.Proxy) or not self.is_composable():
+            return self.literal(*inputs)
+        return self.run(self.compose(), *inputs)
 
     def folded(self, fused: bool) -> nn.Module:
         if not self.is_composable():
@@ -132,17 +141,14 @@ class Conv:
         """With the norm's running statistics in the weights."""
         if self.norm is None:
             return self
-        scale, shift = norm_affine(self.norm)
-        dtype = self.weights[0].dtype
-        weights = [(weight * scale[:, None, None]).to(dtype) for weight in self.weights]
-        bias = shift if self.bias is None else shift + scale * self.bias
-        return Conv(weights, bias.to(dtype), self.taps, self.relu_input, self.relu)
+        weights, bias = merge_norm(self.weights, self.bias, self.norm)
+        return Conv(weights, bias, self.taps, self.relu_input, self.relu)
 
     def frozen(self, fused: bool) -> nn.Module:
         return (FusedConv if fused else StockConv)(self.merged())
 
 
-class FusedConv(nn.Module):
+class FusedConv(Countable):
     def __init__(self, conv: Conv) -> None:
         super().__init__()
         self.weights = nn.ParameterList([_owned(weight) for weight in conv.weights])
@@ -150,10 +156,14 @@ class FusedConv(nn.Module):
         self.options = (conv.taps, conv.relu_input, conv.relu)
 
     def _conv(self) -> Conv:
-        weights: Any = self.weights._parameters.values()  # iterating a ParameterList is slow
-        return Conv(list(weights), self.bias, *self.options)
+        holder = self.weights
+        refresh_weights(holder)
+        weights = [getattr(holder, str(i)) for i in range(len(holder))]  # indexing it is slower
+        return Conv(weights, self.bias, *self.options)
 
     def forward(self, *inputs: Tensor, residual: Tensor | None = None) -> Tensor:
+        if isinstance(inputs[0], fx.Proxy):
+            return as_leaf(self, *inputs, residual=residual)
         return self._conv()(*inputs, residual=residual)
 
     def folded(self, fused: bool) -> nn.Module:
@@ -165,9 +175,12 @@ class StockConv(nn.Module):
 
     def __init__(self, conv: Conv) -> None:
         super().__init__()
-        self.relu_input, self.relu = conv.relu_input, conv.relu
+        self.relu_input = conv.relu_input
+        self.relu = conv.relu
         self.layers = nn.ModuleList()
-        rates, size = conv.taps.rates or (1,), 3 if conv.taps.rates else 1
+        rates = conv.taps.rates or (1,)
+        size = 3 if conv.taps.rates else 1
+        self.layers_per_input = len(rates)
         for weight in conv.weights:
             for rate, kernel in zip(rates, weight.split(size * size, 2), strict=True):
                 geometry: Any = {"padding": rate * (size // 2), "dilation": rate}
@@ -178,10 +191,10 @@ class StockConv(nn.Module):
 
     def forward(self, *inputs: Tensor, residual: Tensor | None = None) -> Tensor:
         sources = [x.relu() if self.relu_input else x for x in inputs]
-        per_source = len(self.layers) // len(sources)
+        per_source = self.layers_per_input
         y, *others = [layer(sources[i // per_source]) for i, layer in enumerate(self.layers)]
         for other in others:
-            y = y.add_(other)
+            y += other
         y = y.relu_() if self.relu else y
         return y if residual is None else y + residual
 
@@ -225,7 +238,8 @@ class Affine(nn.Module):
 
     def __init__(self, scale: Tensor, shift: Tensor) -> None:
         super().__init__()
-        self.scale, self.shift = _owned(scale[:, None, None]), _owned(shift[:, None, None])
+        self.scale = _owned(scale[:, None, None])
+        self.shift = _owned(shift[:, None, None])
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.addcmul(self.shift, x, self.scale)
@@ -244,5 +258,5 @@ def _filled(
 
 
 def resize(x: Tensor, size: Sequence[int], align_corners: bool = False) -> Tensor:
-    resized = F.interpolate(x, tuple(size), mode="bilinear", align_corners=align_corners)
+    resized = F.interpolate(x, size, mode="bilinear", align_corners=align_corners)
     return resized.to(x.dtype)  # CUDA's autocast widens it

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from ..counting import Countable
 from ..dcr import Branches, convolve, ranked_like
 from ..held import is_plain_norm, refresh_weights
 from ..patterns import Branch
@@ -18,13 +19,19 @@ from .stock import stock_convolution
 MIXES = ("softmax", "sum")
 
 
-class DifferenceConv(nn.Module):
+class DifferenceConv(Countable):
     """It does not subclass `nn.Conv2d`, lest a tool take its raw weights for the kernel."""
 
     # The attributes that the plan is made from. Assigning to one makes it anew.
     _settings: tuple[str, ...]
     # A layer of one pattern has `weight`. Others have `weights`, `logits` and `norms`.
     _single = False
+    # What `fold` does not pass on to the replacement, as it does the attributes that others set.
+    _folds_away = (
+        *("weight", "weights", "logits", "norms", "bias", "mix", "plan", "branches", "theta"),
+        *("in_channels", "out_channels", "groups", "plane", "time_padding"),
+        *("kernel_size", "stride", "padding", "dilation", "padding_mode"),
+    )
 
     plan: Plan
     branches: tuple[Branch, ...]
@@ -75,6 +82,8 @@ class DifferenceConv(nn.Module):
         self.reset_parameters()
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "mix" and self.__dict__.get("mix", value) != value:
+            raise ValueError("mix cannot change, as it decides whether the layer has logits")
         if name not in self._settings or "plan" not in self.__dict__:
             return super().__setattr__(name, value)
         previous = self.__dict__[name]
@@ -87,6 +96,14 @@ class DifferenceConv(nn.Module):
             self.__dict__[name] = previous
             raise
         self.plan = plan
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the settings alone, so that it outlives changes to the plan."""
+        return {name: value for name, value in super().__getstate__().items() if name != "plan"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.plan = self._make_plan(self.branches)
 
     def reset_parameters(self) -> None:
         """Each branch starts as `nn.Conv2d` does. Logits are 0 for "conv" and 1 for the others."""

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from ..counting import Countable
 from ..dcr import Branches, block_products, convolve, ranked_like, residual_block
 from ..held import conv_settings, is_plain, is_plain_conv, is_plain_norm
 from ..norms import norm_affine
@@ -28,7 +29,7 @@ def _plain_tensors(layer: DifferenceConv) -> Branches | None:
     return layer.plain_tensors() if is_plain(layer, DifferenceConv.forward) else None
 
 
-class DiffBlock2d(nn.Module):
+class DiffBlock2d(Countable):
     """skip(x) + pointwise(relu(depthwise(x))): the block of SDNet and PiDiNet.
 
     `downsample` starts with a 2x2 max-pool. The skip is a 1x1 if the block downsamples, changes
@@ -38,6 +39,11 @@ class DiffBlock2d(nn.Module):
     It runs as one operator. Once a submodule has hooks, other settings or another class, the block
     calls its submodules one by one.
     """
+
+    _folds_away = (
+        *("input_norm", "depthwise", "pointwise", "shortcut"),
+        *("in_channels", "out_channels", "downsample"),
+    )
 
     def __init__(
         self,
@@ -123,12 +129,14 @@ class DiffBlock2d(nn.Module):
         return f"{self.in_channels}, {self.out_channels}, downsample={self.downsample}"
 
 
-class Fused(nn.Module):
+class Fused(Countable):
     """pool?(relu?(layer(x)) + x?) for one of our convolutions, in one kernel where possible.
 
     The pool is a 2x2 max-pool, for images. With `channels_last`, the output has that layout
     whatever the input's. Once `layer` has hooks or another class, the steps run one by one.
     """
+
+    _folds_away = ("layer", "relu", "residual", "pool", "channels_last")
 
     def __init__(
         self,

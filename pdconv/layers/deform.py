@@ -5,15 +5,30 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
+from ..counting import Countable
 from ..ops.checks import check_activation
 from ..ops.deform import deform_conv2d
 from ..ops.deform_geometry import make_geometry
 from ..plan import PADDING_MODES, Size, as_pair
 
+# torch.fx records calls of these, whose checks it could not trace.
+fx.wrap("check_activation")
+fx.wrap("deform_conv2d")
 
-class _Deformable(nn.Module):
+
+# TorchScript cannot compile `deform_conv2d`, but can call it as an operator.
+_library = torch.library.Library("pdconv", "FRAGMENT")
+for _name, _padding in (("deform_conv2d", "int[]"), ("deform_conv2d.named", "str")):
+    _library.define(
+        f"{_name}(Tensor input, Tensor offset, Tensor weight, Tensor? bias, int[] stride, "
+        f"{_padding} padding, int[] dilation, Tensor? mask) -> Tensor"
+    )
+    _library.impl(_name, deform_conv2d, "CompositeImplicitAutograd")
+
+
+class _Deformable(Countable):
     """The arguments and parameters of a convolution."""
 
     def __init__(
@@ -32,10 +47,13 @@ class _Deformable(nn.Module):
         super().__init__()
         _check_divides("groups", groups, "in_channels", in_channels)
         _check_divides("groups", groups, "out_channels", out_channels)
-        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.groups = groups
         self.kernel_size = as_pair("kernel_size", kernel_size, 1)
         geometry = make_geometry(self.kernel_size, stride, padding, dilation)
-        self.stride, self.dilation = geometry[:2], geometry[2:4]
+        self.stride = geometry[:2]
+        self.dilation = geometry[2:4]
         self.padding = padding if isinstance(padding, str) else geometry[4:6]
         shape = (out_channels, in_channels // groups, *self.kernel_size)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -49,12 +67,31 @@ class _Deformable(nn.Module):
             if parameter is not None:
                 nn.init.uniform_(parameter, -bound, bound)
 
+    def counted(self) -> nn.Module:
+        """Counters have no rule for the sampling, so only the products are counted."""
+        return _SideBySide(
+            [self._plain_conv(self.out_channels, self.groups, self.bias is not None)]
+        )
+
+    def _plain_conv(self, outputs: int, groups: int, bias: bool) -> nn.Module:
+        window: Any = (self.kernel_size, self.stride, self.padding, self.dilation, groups, bias)
+        conv = nn.Conv2d(self.in_channels, outputs, *window, device="meta", dtype=self.weight.dtype)
+        for parameter in conv.to_empty(device=self.weight.device).parameters():
+            nn.init.zeros_(parameter)
+        return conv
+
     def extra_repr(self) -> str:
         return (
             f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, "
             f"stride={self.stride}, padding={self.padding!r}, dilation={self.dilation}, "
             f"groups={self.groups}, bias={self.bias is not None}"
         )
+
+
+class _SideBySide(nn.ModuleList):
+    def forward(self, input: Tensor, *fields: Tensor | None) -> Tensor:
+        outputs = [conv(input) for conv in self]
+        return outputs[0]
 
 
 def _check_divides(name: str, groups: int, total_name: str, total: int) -> None:
@@ -66,9 +103,13 @@ class DeformConv2d(_Deformable):
     """A drop-in for `torchvision.ops.DeformConv2d`: the caller supplies the offsets and mask."""
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
-        return deform_conv2d(
-            input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
-        )
+        window = (self.stride, self.padding, self.dilation)
+        if torch.jit.is_scripting():
+            return torch.ops.pdconv.deform_conv2d(
+                input, offset, self.weight, self.bias, *window, mask
+            )
+        else:  # TorchScript skips only a branch, and not what follows a return
+            return deform_conv2d(input, offset, self.weight, self.bias, *window, mask)
 
 
 class _Predictor(nn.Conv2d):
@@ -103,7 +144,8 @@ class ModulatedDeformConv2d(_Deformable):
         window = (kernel_size, stride, padding, dilation)
         super().__init__(in_channels, out_channels, *window, groups, bias, device, dtype)
         _check_divides("offset_groups", offset_groups, "in_channels", in_channels)
-        self.padding_mode, self.offset_groups = padding_mode, offset_groups
+        self.padding_mode = padding_mode
+        self.offset_groups = offset_groups
         outputs = 3 * offset_groups * math.prod(self.kernel_size)
         self.predictor = _Predictor(
             in_channels, outputs, self.kernel_size, device=device, dtype=dtype
@@ -123,12 +165,17 @@ class ModulatedDeformConv2d(_Deformable):
     def _align_predictor(self) -> None:
         """It must predict for the same output pixels. Other modes pad the input beforehand."""
         predictor: Any = self.predictor
-        predictor.stride, predictor.dilation = self.stride, self.dilation
+        predictor.stride = self.stride
+        predictor.dilation = self.dilation
         predictor.padding = self.padding if self.padding_mode == "zeros" else (0, 0)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
         self.predictor.reset_parameters()
+
+    def counted(self) -> nn.Module:
+        fields = 3 * self.offset_groups * math.prod(self.kernel_size)
+        return _SideBySide([super().counted(), self._plain_conv(fields, 1, True)])
 
     def forward(self, input: Tensor) -> Tensor:
         check_activation("input", input, (3, 4))

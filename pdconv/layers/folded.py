@@ -4,14 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
+from ..counting import Countable
 from ..dcr import apply_stencil, pad_first, prepared_input, ranked_like
 from ..ops.block import block
 from ..ops.dense import NONE
 from ..ops.operator import Maybe
 from ..ops.pool import max_pool
 from ..plan import Plan, image_plan
+from .leaf import as_leaf
 from .stock import stock_block, stock_convolution, stock_epilogue
 
 _BLOCK_TENSORS = ("weight", "hidden_bias", "affine", "pointwise", "shortcut", "bias")
@@ -21,7 +23,12 @@ def _parameter(values: Maybe) -> nn.Parameter | None:
     return None if values is None else nn.Parameter(values.detach().clone())
 
 
-class _Folded(nn.Module):
+class _Folded(Countable):
+    _folds_away = (
+        *_BLOCK_TENSORS,
+        *("plan", "in_channels", "groups", "residual", "neighbours", "downsample"),
+    )
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Ignores casts to 16 bits, after which a difference kernel would not sum to zero."""
 
@@ -39,13 +46,19 @@ class FoldedConv(_Folded):
         self, plan: Plan, weight: Tensor, bias: Maybe, in_channels: int, groups: int
     ) -> None:
         super().__init__()
-        self.plan, self.in_channels, self.groups = plan, in_channels, groups
+        self.plan = plan
+        self.in_channels = in_channels
+        self.groups = groups
         self.weight = nn.Parameter(weight.detach().clone())
         self.bias = _parameter(bias)
-        self.residual, self.neighbours = False, NONE
+        self.residual = False
+        self.neighbours = NONE
 
     def forward(self, input: Tensor) -> Tensor:
-        plan, weight = self.plan, self.weight
+        if isinstance(input, fx.Proxy):
+            return as_leaf(self, input)
+        plan = self.plan
+        weight = self.weight
         x = prepared_input(input, plan.rank, self.in_channels, weight, any_precision=True)
         epilogue = (x if self.residual else None, self.neighbours)
         y = apply_stencil(
@@ -66,7 +79,8 @@ class FoldedBlock(_Folded):
 
     def __init__(self, plan: Plan, downsample: bool, *tensors: Maybe) -> None:
         super().__init__()
-        self.plan, self.downsample = plan, downsample
+        self.plan = plan
+        self.downsample = downsample
         for name, tensor in zip(_BLOCK_TENSORS, tensors, strict=True):
             self.register_parameter(name, _parameter(tensor))
 
@@ -75,6 +89,8 @@ class FoldedBlock(_Folded):
         return [own[name] if name in own else getattr(self, name) for name in _BLOCK_TENSORS]
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, fx.Proxy):
+            return as_leaf(self, input)
         tensors = self._tensors()
         x = prepared_input(input, 4, tensors[0].shape[0], tensors[0], any_precision=True)
         arguments: Any = (max_pool(x) if self.downsample else x, *tensors, self.plan.stencil)
@@ -85,7 +101,8 @@ class FoldedBlock(_Folded):
 
     def stock(self, dtype: Any) -> nn.Module:
         weight, hidden_bias, affine, pointwise, shortcut, bias = self._tensors()
-        channels, point = weight.shape[0], image_plan("conv", kernel_size=1)
+        channels = weight.shape[0]
+        point = image_plan("conv", kernel_size=1)
 
         def product(matrix: Tensor, bias: Maybe) -> nn.Module:
             return stock_convolution(point, matrix.reshape(-1, 1), bias, channels, 1, dtype)

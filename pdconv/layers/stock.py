@@ -4,8 +4,8 @@ import operator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx, nn
+from torch.nn.functional import max_pool2d  # by name, as ptflops swaps it while it counts
 
 from ..ops.dense import Neighbours
 from ..ops.rounding import round_keeping_sum
@@ -64,7 +64,7 @@ def stock_epilogue(conv: nn.Module, residual: bool, neighbours: Neighbours) -> n
     y = graph.call_module("conv", (x,))
     y = graph.call_function(torch.relu, (y,)) if neighbours.relu else y
     y = graph.call_function(operator.add, (y, x)) if residual else y
-    graph.output(graph.call_function(F.max_pool2d, (y, 2)) if neighbours.pool else y)
+    graph.output(graph.call_function(max_pool2d, (y, 2)) if neighbours.pool else y)
     return fx.GraphModule({"conv": conv}, graph)
 
 
@@ -79,10 +79,12 @@ def stock_block(
     parts: dict[str, object] = {"depthwise": depthwise, "pointwise": pointwise}
     graph = fx.Graph()
     x = graph.placeholder("input")
-    hidden = x = graph.call_function(F.max_pool2d, (x, 2)) if downsample else x
+    x = graph.call_function(max_pool2d, (x, 2)) if downsample else x
+    hidden = x
     if affine is not None:
+        # As buffers: DataParallel cannot replicate a GraphModule's own parameters.
         for name, values in zip(("scale", "shift"), affine.detach(), strict=True):
-            parts[name] = nn.Parameter(values.clone().view(-1, 1, 1))
+            parts[name] = values.clone().view(-1, 1, 1)
         hidden = graph.call_function(operator.mul, (x, graph.get_attr("scale")))
         hidden = graph.call_function(operator.add, (hidden, graph.get_attr("shift")))
     hidden = graph.call_function(torch.relu, (graph.call_module("depthwise", (hidden,)),))

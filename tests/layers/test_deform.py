@@ -128,3 +128,23 @@ def test_bad_arguments_are_named(choice, name, spoil, message):
 def test_bad_layer_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         ModulatedDeformConv2d(4, 6, 3, **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("options", [{"padding": 1}, {"padding": "same", "bias": False}], ids=str)
+def test_the_layer_traces_and_scripts(options, tmp_path):
+    layer = DeformConv2d(2, 3, 3, **options)
+    x, offset, mask = torch.randn(2, 2, 5, 5), torch.randn(2, 18, 5, 5), torch.rand(2, 9, 5, 5)
+    torch.jit.script(layer).save(tmp_path / "layer.pt")
+    for twin in (torch.fx.symbolic_trace(layer), torch.jit.load(tmp_path / "layer.pt")):
+        for fields in ((offset.requires_grad_(),), (offset, mask)):
+            outputs = [module(x, *fields) for module in (twin, layer)]
+            torch.testing.assert_close(*outputs)
+            torch.testing.assert_close(*[torch.autograd.grad(y.sum(), offset) for y in outputs])
+
+
+def test_the_modulated_layer_traces_by_itself():
+    layer = ModulatedDeformConv2d(2, 3, 3, padding=1, padding_mode="reflect")
+    nn.init.normal_(layer.predictor.weight)
+    x = torch.randn(2, 2, 5, 5)
+    assert torch.equal(torch.fx.symbolic_trace(layer)(x), layer(x))

@@ -11,7 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import pdconv
 
+from ...support import changes
 from ...support.networks import every_variant, tiny_input, unsettled
+from ...support.replicas import replica
 
 
 class Operators(TorchDispatchMode):
@@ -55,6 +57,28 @@ def test_changed_weights_take_effect_at_once(name):
     ):
         parameter.data.copy_(new)
     assert torch.equal(model(x), other(x))
+
+
+@pytest.mark.parametrize("name", ["sdnet-a", "pidinet-tiny", "stdnet", "ddnet"])
+@torch.no_grad()
+def test_every_form_replicates_and_traces(name):
+    model = unsettled(name)
+    x = tiny_input(model, 1, 2)
+    expected = model(x)
+    for form in (model, pdconv.fold(model), pdconv.fold(model, fused=True)):
+        for twin in (replica(form), torch.fx.symbolic_trace(form)):
+            torch.testing.assert_close(twin(x), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("change", [changes.pruned, changes.parametrised, changes.hook])
+@torch.no_grad()
+def test_a_changed_imagenet_backbone_folds(change):
+    backbone, x = unsettled("ddnet").backbone, torch.randn(1, 3, 16, 16)
+    for kind in (nn.Conv2d, nn.BatchNorm2d):
+        change(
+            [module for module in backbone.modules() if isinstance(module, kind)][kind is nn.Conv2d]
+        )
+    torch.testing.assert_close(pdconv.fold(backbone)(x), backbone(x), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("fused", [False, True])
