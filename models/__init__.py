@@ -4,6 +4,7 @@ from .evaluation.run import evaluate
 from .export import export_onnx
 from .factory import copy_matching_weights, create, shipped_weights
 from .networks.network import Network, Preprocessing
+from .notices import Notice
 from .prediction.predictor import Predictor
 from .prediction.run import predict
 from .registry import names
@@ -12,6 +13,7 @@ from .training.run import train
 
 __all__ = [
     "Network",
+    "Notice",
     "Predictor",
     "Preprocessing",
     "copy_matching_weights",

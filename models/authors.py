@@ -5,9 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .formats import TRAINING_CHECKPOINT, WEIGHTS_SUFFIX, State, read_torch_file
+from .networks.backbone import BRANCHES
+
+# The weight of a 3x3 kernel, counted row by row, that each difference convolution never uses.
+IDLE_WEIGHTS = {"central": 4, "angular": 4, "radial": 0}
+IDLE = 1e-12  # Weight decay leaves about 1e-39 there, and a weight in use is about 0.1.
 
 # Their keys become ours by applying each of these in turn.
 _RENAMES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
@@ -82,10 +87,40 @@ def read_checkpoint(path: Path) -> State:
     return state
 
 
+def check_branches(path: Path, backbone: nn.Module, given: str | None) -> None:
+    """Refuses a PiDiNet that would run with other operators than it was trained with.
+
+    The keys are the same for all operators, but weight decay empties the weights that they leave
+    idle. Full ones prove nothing, as not every run has weight decay: then only the user knows.
+    """
+    kernels = [p for name, p in backbone.named_parameters() if ".depthwise.weights." in name]
+    # The stem is the first layer of the order. Rounding errors keep its idle weights from decaying.
+    order = [kinds[0] for kinds in BRANCHES["pidinet"] * 4][1:]
+    expected = {(layer, IDLE_WEIGHTS[kind]) for layer, kind in enumerate(order) if kind != "conv"}
+    idle = set()
+    for layer, kernel in enumerate(kernels):
+        is_empty = kernel.flatten(2).abs().amax((0, 1)) < IDLE
+        if is_empty.all():  # A layer that has died shows nothing.
+            expected -= {(layer, weight) for weight in IDLE_WEIGHTS.values()}
+        else:
+            idle |= {(layer, weight) for weight in IDLE_WEIGHTS.values() if is_empty[weight]}
+    if not idle <= expected:
+        raise ValueError(f"{path} was trained with its operators in another order than PiDiNet's")
+    if idle and given not in (None, "pidinet"):
+        raise ValueError(f"{path} was trained with difference convolutions, not branches={given}")
+    if given is None and not (idle and idle == expected):
+        raise ValueError(
+            f"{path} does not show which convolutions it was trained with. Give --option "
+            "branches=baseline for plain ones, as in the authors' baseline, or "
+            "--option branches=pidinet for difference convolutions"
+        )
+
+
 def _join_predictors(state: State) -> None:
     """DDNet's offsets are nine dy and then nine dx. Ours alternate, and the mask follows them."""
     for key in [key for key in state if ".p_conv." in key]:
-        planar, mask = state[key], state.get(key.replace("p_conv", "m_conv"))
+        planar = state[key]
+        mask = state.get(key.replace("p_conv", "m_conv"))
         if mask is not None and planar.shape == (18, *mask.shape[1:]) and mask.dim():
             offsets = planar.unflatten(0, (2, 9)).transpose(0, 1).flatten(0, 1)
             state[key.replace("p_conv", "predictor")] = torch.cat([offsets, mask])

@@ -1,17 +1,18 @@
 """Makes a network and gives it its weights."""
 
+import hashlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from .authors import read_checkpoint
+from .authors import check_branches, read_checkpoint
 from .files import StrPath
 from .formats import WEIGHTS_SUFFIX, State
 from .networks.imagenet import TimmBackbone
 from .networks.network import Network
-from .registry import build, names, resolve_options
+from .registry import build, finds_edges, names, resolve_options
 from .storage import load, misfit, scratch_network
 
 SHIPPED = Path(__file__).with_name("weights")
@@ -46,7 +47,7 @@ def create(
         return model
     path = _locate(name, weights)
     if path.suffix != WEIGHTS_SUFFIX:
-        return _from_checkpoint(build(name, options), path, allow_backbone_only)
+        return _from_checkpoint(name, options, path, allow_backbone_only)
     model = load(path)
     if model.name != name:
         raise ValueError(f"{path} does not fit {name}: it fits {model.name}")
@@ -58,12 +59,15 @@ def create(
     return model
 
 
-def trained_network(name: str | None = None, weights: StrPath | None = None) -> Network:
+def trained_network(
+    name: str | None = None, weights: StrPath | None = None, options: dict[str, Any] | None = None
+) -> Network:
     """A network with trained weights: those given, or else those that ship with it."""
     if name is None and weights is not None:
         path = _locate(DEFAULT_NETWORK, weights)
         if path.suffix == WEIGHTS_SUFFIX:
-            return load(path)
+            model = load(path)
+            return create(model.name, path, **options) if options else model
         fitting = _fitting(read_checkpoint(path), backbone_only=False)
         hint = f" (it fits {' and '.join(fitting)})" if fitting else ""
         raise ValueError(f"{path} does not record its network: name it with --model{hint}")
@@ -75,7 +79,7 @@ def trained_network(name: str | None = None, weights: StrPath | None = None) -> 
             f"no weights ship with {name}: give --weights a checkpoint from its authors, or "
             f"make one with `pdconv train --model {name} --data DIR -o RUN`"
         )
-    return create(name, weights, allow_backbone_only=False)
+    return create(name, weights, allow_backbone_only=False, **options or {})
 
 
 def shipped_weights(name: str) -> list[str]:
@@ -90,12 +94,21 @@ def copy_matching_weights(source: nn.Module, target: nn.Module) -> list[str]:
 
     This starts STDNet's second stage of training from the first, which has no temporal modules.
     """
-    given, wanted = source.state_dict(), target.state_dict()
+    given = source.state_dict()
+    wanted = target.state_dict()
     shared = {k: v for k, v in given.items() if k in wanted and v.shape == wanted[k].shape}
     if not shared:
         raise ValueError("source and target have no weights in common")
     target.load_state_dict(shared, strict=False)
     return [key for key in wanted if key not in shared]
+
+
+def weights_digest(name: str, weights: StrPath) -> str:
+    """Tells weights apart by their content, whatever their file is called."""
+    if weights == "imagenet":
+        return "imagenet"
+    with _locate(name, weights).open("rb") as file:
+        return f"the file with SHA-256 {hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
 
 
 def _locate(name: str, weights: StrPath) -> Path:
@@ -108,7 +121,10 @@ def _locate(name: str, weights: StrPath) -> Path:
     return Path(weights)
 
 
-def _from_checkpoint(model: Network, path: Path, allow_backbone_only: bool) -> Network:
+def _from_checkpoint(
+    name: str, options: dict[str, Any], path: Path, allow_backbone_only: bool
+) -> Network:
+    model = build(name, options)
     state = read_checkpoint(path)
     backbone_only = all(key.startswith("backbone.") for key in state)
     if backbone_only:
@@ -122,6 +138,8 @@ def _from_checkpoint(model: Network, path: Path, allow_backbone_only: bool) -> N
     if backbone_only:
         _check_backbone_only(allow_backbone_only, path)
     target.load_state_dict(state)
+    if finds_edges(name):
+        check_branches(path, model.backbone, options.get("branches"))
     return model.train(backbone_only)
 
 

@@ -2,12 +2,19 @@
 
 import os
 import shutil
+import sys
+import time
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
+
+if sys.platform != "win32":
+    import fcntl
 
 StrPath = str | os.PathLike[str]
+UNFINISHED = ".pdconv-part-"
 
 
 def as_paths(paths: StrPath | Iterable[StrPath]) -> list[Path]:
@@ -28,12 +35,14 @@ def atomic_path(path: StrPath, *, durable: bool = True) -> Iterator[Path]:
         raise OSError(f"cannot write {path}: it exists and is not a regular file")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
-    temporary = target.with_name(f".{uuid.uuid4().hex}{Path(path).suffix}")
+    temporary = target.with_name(f"{UNFINISHED}{uuid.uuid4().hex}{Path(path).suffix}")
     try:
-        yield temporary
-        if durable or replaces:
-            with temporary.open("r+b", buffering=0) as written:
-                os.fsync(written.fileno())
+        with temporary.open("xb") as held:
+            _claim(held)
+            yield temporary
+            if durable or replaces:
+                with temporary.open("r+b", buffering=0) as written:
+                    os.fsync(written.fileno())
         if replaces:  # A private file stays private.
             shutil.copymode(target, temporary)
         temporary.replace(target)
@@ -45,7 +54,23 @@ def atomic_path(path: StrPath, *, durable: bool = True) -> Iterator[Path]:
         raise
 
 
-def remove_unfinished(path: Path) -> None:
-    """Removes what killed writers of `path` left beside it. The caller holds the folder's lock."""
-    for leftover in path.parent.glob(f".{'[0-9a-f]' * 32}{path.suffix}"):
-        leftover.unlink()
+def remove_unfinished(folder: Path) -> None:
+    """Removes what killed writers left in `folder`, but not what living ones are writing."""
+    for leftover in folder.glob(f"{UNFINISHED}*"):
+        with suppress(OSError):
+            with leftover.open("r+b") as file:
+                # A writer makes its file an instant before it claims it, and only then fills it.
+                is_new = not file.read(1) and time.time() - leftover.stat().st_mtime < 1
+                is_abandoned = not is_new and _claim(file)
+            if is_abandoned:
+                leftover.unlink()
+
+
+def _claim(file: BinaryIO) -> bool:
+    """Takes a lock that ends with its holder. Windows needs none: an open file stays there."""
+    if sys.platform != "win32":
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+    return True

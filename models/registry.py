@@ -44,6 +44,11 @@ def names() -> list[str]:
     return list(_ENTRIES)
 
 
+def finds_edges(name: str) -> bool:
+    """Whether the network marks edges. The others mark salient objects."""
+    return name.startswith("pidinet")
+
+
 def resolve_options(name: str, options: dict[str, Any]) -> dict[str, Any]:
     """All of the network's options, with defaults for those not given, as JSON holds them."""
     if name not in names():
@@ -62,5 +67,7 @@ def build(name: str, options: dict[str, Any]) -> Network:
     """The network with random weights."""
     options = resolve_options(name, options)
     model = _ENTRIES[name].constructor(**options)
-    model.name, model.options, model.preprocessing = name, options, _ENTRIES[name].preprocessing
+    model.name = name
+    model.options = options
+    model.preprocessing = _ENTRIES[name].preprocessing
     return model

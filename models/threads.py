@@ -7,12 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import TypeVar
 
+from . import memory
 from .progress import progress_bar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 MAX_THREADS = 8
-FILE_FAULTS = (OSError, ValueError)  # One file's failure, which need not stop the others.
+# One file's failure, which need not stop the others.
+FILE_FAULTS = (OSError, ValueError, memory.OutOfMemory)
 
 
 def usable_threads() -> int:
@@ -22,18 +24,29 @@ def usable_threads() -> int:
 
 
 def run_ahead(
-    work: Callable[[Item], Result], items: Iterable[Item], threads: int, depth: int
+    work: Callable[[Item], Result],
+    items: Iterable[Item],
+    threads: int,
+    depth: int,
+    weigh: Callable[[Item], int],
 ) -> Generator[tuple[Item, Future[Result]], None, None]:
     """Each item with its future, in order. Unlike `Executor.map`, only `depth` run ahead.
 
+    Fewer do if the bytes that `weigh` gives them would pass `QUEUE_BYTES`, but always one.
     Closing the generator waits for the work that has started, and drops the rest.
     """
     pending: deque[tuple[Item, Future[Result]]] = deque()
+    weights: deque[int] = deque()
     pool = ThreadPoolExecutor(threads)
     try:
         for item in items:
+            weights.append(weigh(item))
+            while pending and sum(weights) > memory.QUEUE_BYTES:
+                weights.popleft()
+                yield pending.popleft()
             pending.append((item, pool.submit(work, item)))
             if len(pending) > depth:
+                weights.popleft()
                 yield pending.popleft()
         while pending:
             yield pending.popleft()
@@ -43,14 +56,16 @@ def run_ahead(
 
 
 def each_image(
-    label: str, work: Callable[[Item], Result], items: Sequence[Item], progress: bool
+    label: str,
+    work: Callable[[Item], Result],
+    items: Sequence[Item],
+    progress: bool,
+    weigh: Callable[[Item], int],
 ) -> Generator[tuple[Item, Result | Exception], None, None]:
     """Each item with its result or its fault, in order, from every core and under a bar."""
     threads = usable_threads()
-    with (
-        progress_bar(label, len(items), "image", progress) as bar,
-        closing(run_ahead(lambda item: attempt(work, item), items, threads, 4 * threads)) as tasks,
-    ):
+    tasks = run_ahead(lambda item: attempt(work, item), items, threads, 4 * threads, weigh)
+    with progress_bar(label, len(items), "image", progress) as bar, closing(tasks):
         for item, task in tasks:
             yield item, task.result()
             bar.update()
@@ -62,5 +77,6 @@ def attempt(work: Callable[[Item], Result], item: Item) -> Result | Exception:
         return work(item)
     except FILE_FAULTS as fault:
         # Its frames, and its cause's, would keep the file's pixels in memory until the end.
-        fault.__cause__ = fault.__context__ = None
+        fault.__cause__ = None
+        fault.__context__ = None
         return fault.with_traceback(None)

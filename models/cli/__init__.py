@@ -1,15 +1,19 @@
 """The `pdconv` command. Each subcommand is a thin layer over one Python function."""
 
 import argparse
+import os
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from PIL import Image
+from tqdm import tqdm
 
+from ..notices import Notice
 from . import check, evaluate, export, predict, train
 from .allocator import keep_freed_memory
 from .common import report_error
@@ -45,17 +49,50 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(make_parser().parse_args(argv))
     if argv is None:  # The process is ours.
         keep_freed_memory(one_arena=True)
-    run, traceback = arguments.pop("run"), arguments.pop("traceback", False)
+        _stop_in_good_order()
+    run = arguments.pop("run")
+    traceback = arguments.pop("traceback", False)
     try:
-        with warnings.catch_warnings():
-            # Our own pixel limit is the one that holds.
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+        with _printing_notices():
             return run(**arguments)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         print("pdconv: interrupted", file=sys.stderr)
-        return 128 + signal.SIGINT
+        return 128 + (stop.args[0] if stop.args else signal.SIGINT)
     except Exception as error:
         if traceback:
             raise
         report_error(error)
         return 1
+
+
+def _stop_in_good_order() -> None:
+    """Has `kill` and a closed terminal end the command as Ctrl-C does, leaving no partial file."""
+    process = os.getpid()
+
+    def stop(number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # A second one does not wait.
+        if os.getpid() != process:  # A forked loader has nothing to clear up.
+            signal.raise_signal(number)
+        raise KeyboardInterrupt(number)
+
+    for number in (getattr(signal, name, None) for name in ("SIGTERM", "SIGHUP")):
+        if number and signal.getsignal(number) == signal.SIG_DFL:  # Not under nohup.
+            signal.signal(number, stop)
+
+
+@contextmanager
+def _printing_notices() -> Iterator[None]:
+    with warnings.catch_warnings():
+        show_others = warnings.showwarning
+
+        def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
+            if category is Notice:
+                tqdm.write(f"pdconv: warning: {' '.join(str(message).splitlines())}", sys.stderr)
+            else:
+                show_others(message, category, *place)
+
+        warnings.showwarning = show  # type: ignore[assignment]
+        warnings.simplefilter("always", Notice)
+        # Our own pixel limit is the one that holds.
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+        yield

@@ -1,7 +1,10 @@
 """Flags and output that several subcommands have."""
 
+import json
 import sys
-from argparse import ArgumentParser
+from argparse import Action, ArgumentError, ArgumentParser, Namespace
+from contextlib import suppress
+from typing import Any
 
 from ..registry import names
 
@@ -17,6 +20,37 @@ def add_network(
         help=f"{', '.join(names())} (default: the one that --weights records, or sdnet)",
     )
     parser.add_argument("--weights", metavar="FILE", help=weights_help)
+    parser.add_argument(
+        "--option",
+        dest="options",
+        action=_NetworkOption,
+        metavar="KEY=VALUE",
+        help="an option of the network, such as width=0.5 or branches=baseline",
+    )
+
+
+class _NetworkOption(Action):
+    """Gathers KEY=VALUE into a dictionary. The value is JSON in either case, or else plain text."""
+
+    def __call__(
+        self, parser: ArgumentParser, namespace: Namespace, text: Any, flag: str | None = None
+    ) -> None:
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise ArgumentError(self, f"expected KEY=VALUE, not {text}")
+        with suppress(json.JSONDecodeError):
+            value = json.loads("null" if value.lower() == "none" else value.lower())
+        vars(namespace).setdefault(self.dest, {})[key] = value
+
+
+def add_mask_values(parser: ArgumentParser) -> None:
+    form: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "VALUE"}
+    parser.add_argument(
+        "--object-values",
+        help="the masks' values that are the object: numbers, ranges as 1-20, colours as '#800000'",
+        **form,
+    )
+    parser.add_argument("--ignore-values", help="the masks' values that do not count", **form)
 
 
 def add_device(parser: ArgumentParser) -> None:

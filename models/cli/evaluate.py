@@ -5,13 +5,23 @@ from argparse import ArgumentParser
 from typing import Any
 
 from ..evaluation.run import evaluate
-from .common import add_quiet
+from ..evaluation.scores import SCORES
+from .common import add_mask_values, add_quiet
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("predictions", metavar="PREDICTIONS", help="the folder of maps")
     add("masks", metavar="MASKS", help="the folder of masks; each subfolder is a video")
+    add(
+        "--metrics",
+        nargs="+",
+        action="extend",
+        choices=SCORES,
+        metavar="NAME",
+        help=f"the scores to compute: {', '.join(SCORES)} (default: all)",
+    )
+    add_mask_values(parser)
     add("--json", dest="as_json", action="store_true", help="print the scores as JSON")
     add("--per-image", metavar="FILE.csv", help="write each image's scores")
     add("--plot", metavar="FILE.png", help="draw the precision-recall curve (PNG, SVG or PDF)")

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser
 from pathlib import Path
+from typing import Any
 
 from ..export import export_onnx
 from ..factory import trained_network
@@ -14,8 +15,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE.onnx")
 
 
-def run(output: Path, model: str | None = None, weights: str | None = None) -> int:
-    network = trained_network(model, weights)
+def run(
+    output: Path,
+    model: str | None = None,
+    weights: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> int:
+    network = trained_network(model, weights, options)
     check_named_output(output, (".onnx",), [Path(weights)] if weights else [])
     export_onnx(network, output)
     print(output)

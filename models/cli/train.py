@@ -1,14 +1,13 @@
 """Train a network on photos or videos with masks. Run it again to resume."""
 
-import json
-from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
-from contextlib import suppress
+from argparse import ArgumentParser, BooleanOptionalAction
 from dataclasses import fields
 from typing import Any
 
 from ..training.recipes import PRESETS, Recipe
 from ..training.run import train
-from .common import add_device, add_network, add_quiet
+from ..training.selection import TRAINABLE
+from .common import add_device, add_mask_values, add_network, add_quiet
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,15 +15,20 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--data", nargs="+", action="extend", required=True, metavar="DIR", help="data sets")
     add("-o", "--output", required=True, metavar="RUN", help="the run's folder")
     add_network(parser, "weights to start from (default: random ones)")
-    add("--preset", choices=PRESETS, help="the recipe (default: the network's paper's)")
     add(
-        "--option",
-        dest="options",
-        action="append",
-        type=network_option,
-        metavar="KEY=VALUE",
-        help="an option of the network, such as width=0.5 or norm=true",
+        "--preset",
+        choices=PRESETS,
+        help="the recipe (default: fine-tune if --weights has the whole network, else paper)",
     )
+    add(
+        "--train-on",
+        nargs="+",
+        choices=TRAINABLE,
+        metavar="SPLIT",
+        help=f"the splits to learn from: {', '.join(TRAINABLE)} (default: train)",
+    )
+    add("--image-set", metavar="NAME", help="the subfolder of ImageSets whose lists count")
+    add_mask_values(parser)
     add_device(parser)
     add("--workers", type=int, metavar="N", help="loading processes (default: 0 on a CPU)")
     add("--cache-dir", metavar="DIR", help="where --cache keeps its file (default: RUN/cache)")
@@ -44,16 +48,6 @@ def add_arguments(parser: ArgumentParser) -> None:
         group.add_argument(flag, help=setting.metadata["help"], **form)
 
 
-def network_option(text: str) -> tuple[str, Any]:
-    """KEY=VALUE, where the value is JSON in either case, or else plain text."""
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise ArgumentTypeError(f"expected KEY=VALUE, not {text}")
-    with suppress(json.JSONDecodeError):
-        return key, json.loads("null" if value.lower() == "none" else value.lower())
-    return key, value
-
-
-def run(options: Any = (), **arguments: Any) -> int:
-    train(options=dict(options), **arguments)
+def run(**arguments: Any) -> int:
+    train(**arguments)
     return 0

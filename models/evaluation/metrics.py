@@ -1,17 +1,17 @@
-"""One image's measures, from PySODMetrics, and the scores that their averages give."""
+"""One image's measures, from PySODMetrics."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
 from ..extras import require
+from ..media.masks import Mask
+from .scores import Measures
 
 sod: Any = require("py_sod_metrics", "eval")
 
 BETA_SQUARED = 0.3
-# Numbers, and curves over the 256 thresholds. Both are averaged before any maximum is taken.
-Measures = dict[str, np.ndarray]
 
 
 class _StructureMeasure(sod.Smeasure):
@@ -20,29 +20,50 @@ class _StructureMeasure(sod.Smeasure):
         return super().ssim(pred, gt) if pred.size else 0.0
 
 
-def measure(prediction: np.ndarray, mask: np.ndarray) -> Measures:
-    """For 8-bit arrays. As in the papers, the map is stretched to 0..1 and the mask cut at 128."""
-    values, truth = sod.utils.prepare_data(prediction, mask)
-    curves = sod.FmeasureV2(
-        {
-            "f": sod.FmeasureHandler(with_dynamic=True, with_adaptive=True, beta=BETA_SQUARED),
-            "precision": sod.PrecisionHandler(with_dynamic=True, with_adaptive=False),
-            "recall": sod.RecallHandler(with_dynamic=True, with_adaptive=False),
-        }
-    )
-    results: dict[str, Any] = {}
-    for metric in (curves, _StructureMeasure(), sod.WeightedFmeasure(), sod.Emeasure(), sod.MAE()):
-        metric.step(values, truth, normalize=False)
-        results |= metric.get_results()
-    alignment = results["em"]["curve"]
-    return {
-        "s_measure": results["sm"],
-        "adaptive_f": results["f"]["adaptive"],
-        "weighted_f": results["wfm"],
-        "mae": results["mae"],
+def measure(prediction: np.ndarray, mask: Mask, needed: Collection[str]) -> Measures:
+    """The `needed` measures of an 8-bit map.
+
+    As in the papers, the map is stretched to 0..1 and the mask cut at 128.
+    """
+    if mask.ignored is None:
+        values, truth = sod.utils.prepare_data(prediction, mask.levels)
+        planes = (values, truth)
+    else:
+        counted = ~mask.ignored
+        values, truth = sod.utils.prepare_data(
+            prediction[counted][None], mask.levels[counted][None]
+        )
+        # Measures of shape need every pixel, and take an ignored one for background found as such.
+        planes = (np.zeros(counted.shape), mask.levels > 128)
+        planes[0][counted] = values[0]
+
+    def results(metric: Any, *arrays: np.ndarray) -> dict[str, Any]:
+        metric.step(*arrays, normalize=False)
+        return metric.get_results()
+
+    handlers = {
+        "f": sod.FmeasureHandler(with_dynamic=True, with_adaptive=False, beta=BETA_SQUARED),
+        "adaptive_f": sod.FmeasureHandler(
+            with_dynamic=False, with_adaptive=True, beta=BETA_SQUARED
+        ),
+        "precision": sod.PrecisionHandler(with_dynamic=True, with_adaptive=False),
+        "recall": sod.RecallHandler(with_dynamic=True, with_adaptive=False),
+    }
+    measures = {}
+    if handlers := {name: handler for name, handler in handlers.items() if name in needed}:
+        for name, result in results(sod.FmeasureV2(handlers), values, truth).items():
+            measures[name] = result["adaptive" if name == "adaptive_f" else "dynamic"]
+    if "s_measure" in needed:
+        measures["s_measure"] = results(_StructureMeasure(), *planes)["sm"]
+    if "weighted_f" in needed:
+        measures["weighted_f"] = results(sod.WeightedFmeasure(), *planes)["wfm"]
+    if "mae" in needed:
+        measures["mae"] = results(sod.MAE(), values, truth)["mae"]
+    if "e" in needed:
+        alignment = results(sod.Emeasure(), values, truth)["em"]["curve"]
         # The E-measure divides by one less than the number of pixels.
-        "e": alignment if mask.size > 1 else alignment.clip(max=1),
-    } | {name: results[name]["dynamic"] for name in ("f", "precision", "recall")}
+        measures["e"] = alignment if truth.size > 1 else alignment.clip(max=1)
+    return measures
 
 
 def average(many: Iterable[Measures]) -> Measures:
@@ -52,17 +73,3 @@ def average(many: Iterable[Measures]) -> Measures:
         total = {name: total.get(name, 0) + value for name, value in measures.items()}
         count += 1
     return {name: value / count for name, value in total.items()}
-
-
-def scores(measures: Measures) -> dict[str, float]:
-    named = {
-        "s_measure": measures["s_measure"],
-        "max_f": measures["f"].max(),
-        "mean_f": measures["f"].mean(),
-        "adaptive_f": measures["adaptive_f"],
-        "weighted_f": measures["weighted_f"],
-        "max_e": measures["e"].max(),
-        "mean_e": measures["e"].mean(),
-        "mae": measures["mae"],
-    }
-    return {name: float(value) for name, value in named.items()}

@@ -1,16 +1,52 @@
-"""Which files in a folder are images and videos, and in what order."""
+"""Which files in a folder are images and videos, in what order, and which are passed over."""
 
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from ..notices import counted, notify
+from .images import is_our_png
+
 IMAGE_SUFFIXES = frozenset(
-    {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff"}
-    | {".webp"}
+    {".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png"}
+    | {".ppm", ".tif", ".tiff", ".webp"}
 )
-VIDEO_SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm"})
+VIDEO_SUFFIXES = frozenset(
+    {".3gp", ".avi", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm"}
+)
+
+
+class Skipped:
+    """The files that a run passes over."""
+
+    def __init__(self) -> None:
+        self._kinds: dict[Path, str] = {}
+
+    def add(self, path: Path, *, ours: bool = False) -> None:
+        suffix = path.suffix.lower() or "without a suffix"
+        self._kinds[path] = f"{suffix} from pdconv predict" if ours else suffix
+
+    def __bool__(self) -> bool:
+        return bool(self._kinds)
+
+    def __str__(self) -> str:
+        kinds = (f"{count:,} {kind}" for kind, count in Counter(self._kinds.values()).most_common())
+        return f"skipped {counted(len(self._kinds), 'file')}: {name_some(kinds)}"
+
+
+@contextmanager
+def counting_skipped() -> Iterator[Skipped]:
+    """Ends the run, however it ends, by saying what it passed over."""
+    skipped = Skipped()
+    try:
+        yield skipped
+    finally:
+        if skipped:
+            notify(str(skipped))
 
 
 def natural_order(name: str) -> tuple[list[int | str], str]:
@@ -38,26 +74,63 @@ def walk(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
             yield Path(folder), subfolders, visible(files)
 
 
-def find_files(root: Path, suffixes: Collection[str]) -> list[Path]:
+def find_files(root: Path, suffixes: Collection[str], skipped: Skipped) -> list[Path]:
     """The files under `root` with one of `suffixes`, folder by folder."""
-    paths = (folder / name for folder, _, files in walk(root) for name in files)
-    return [path for path in paths if path.suffix.lower() in suffixes]
+    found = []
+    for path in (folder / name for folder, _, files in walk(root) for name in files):
+        if path.suffix.lower() in suffixes:
+            found.append(path)
+        else:
+            skipped.add(path)
+    return found
 
 
-def images_by_stem(root: Path) -> dict[str, Path]:
-    """The images under `root` by relative path less suffix. Of namesakes, the PNG counts."""
+def photos_by_stem(root: Path, skipped: Skipped) -> dict[str, Path]:
+    """The photos under `root` by relative path less suffix. What we wrote there is no photo."""
+    photos = {}
+    for stem, paths in _namesakes(root, skipped).items():
+        if theirs := _without_ours(paths, skipped):
+            photos[stem] = _only(theirs)
+    return photos
+
+
+def masks_by_stem(root: Path, skipped: Skipped) -> dict[str, Path]:
+    """Our maps may serve as masks, but never in place of the set's own."""
+    return {
+        stem: _lossless(paths if len(paths) == 1 else _without_ours(paths, skipped) or paths)
+        for stem, paths in _namesakes(root, skipped).items()
+    }
+
+
+def maps_by_stem(root: Path, skipped: Skipped) -> dict[str, Path]:
+    return {stem: _lossless(paths) for stem, paths in _namesakes(root, skipped).items()}
+
+
+def _namesakes(root: Path, skipped: Skipped) -> dict[str, list[Path]]:
     namesakes: dict[str, list[Path]] = {}
-    for path in find_files(root, IMAGE_SUFFIXES):
+    for path in find_files(root, IMAGE_SUFFIXES, skipped):
         # macOS spells accents decomposed, and other systems composed.
         stem = unicodedata.normalize("NFC", path.relative_to(root).with_suffix("").as_posix())
         namesakes.setdefault(stem, []).append(path)
-    images = {}
-    for stem, paths in namesakes.items():
-        chosen = [path for path in paths if path.suffix.lower() == ".png"] or paths
-        if len(chosen) > 1:
-            raise ValueError(f"cannot pair by name, as these share one: {name_some(chosen)}")
-        images[stem] = chosen[0]
-    return images
+    return namesakes
+
+
+def _without_ours(paths: list[Path], skipped: Skipped) -> list[Path]:
+    ours = list(filter(is_our_png, paths))
+    for path in ours:
+        skipped.add(path, ours=True)
+    return [path for path in paths if path not in ours]
+
+
+def _lossless(paths: list[Path]) -> Path:
+    """Some sets keep each photo beside its mask or map, which is then the PNG."""
+    return _only([path for path in paths if path.suffix.lower() == ".png"] or paths)
+
+
+def _only(paths: list[Path]) -> Path:
+    if len(paths) > 1:
+        raise ValueError(f"cannot pair by name, as these share one: {name_some(paths)}")
+    return paths[0]
 
 
 def name_some(names: Iterable[object], most: int = 20) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..media.images import is_our_png
-from ..media.listing import IMAGE_SUFFIXES, VIDEO_SUFFIXES, find_files, name_some
+from ..media.listing import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Skipped, find_files, name_some
 from ..media.outputs import protect_inputs
 from ..media.video import is_our_video
 
@@ -29,12 +29,15 @@ def is_video(path: Path) -> bool:
     return path.suffix.lower() in VIDEO_SUFFIXES
 
 
-def plan(inputs: Sequence[Path], output: Path, kinds: Sequence[str], overwrite: bool) -> list[Job]:
+def plan(
+    inputs: Sequence[Path], output: Path, kinds: Sequence[str], overwrite: bool, skipped: Skipped
+) -> list[Job]:
     if not inputs:
         raise ValueError("inputs is empty")
     if output.exists() and not output.is_dir():
         raise ValueError(f"the output must be a folder, and {output} is a file")
-    found = list({(os.path.abspath(f.source), f.place): f for f in _find(inputs, output)}.values())
+    everything = _find(inputs, output, skipped)
+    found = list({(os.path.abspath(f.source), f.place): f for f in everything}.values())
 
     # Namesakes such as a.jpg and a.png keep their suffixes, as a.jpg.png and a.png.png.
     plain = [_spelling(_name(item.place.with_suffix(""), "map", item.source)) for item in found]
@@ -56,17 +59,21 @@ def plan(inputs: Sequence[Path], output: Path, kinds: Sequence[str], overwrite: 
     return jobs
 
 
-def _find(inputs: Sequence[Path], output: Path) -> Iterator[_Found]:
+def _find(inputs: Sequence[Path], output: Path, skipped: Skipped) -> Iterator[_Found]:
     several_folders = len({path.resolve() for path in inputs if path.is_dir()}) > 1
     output = output.resolve()
     for path in inputs:
         if path.is_file():
             yield _Found(path, Path(path.name), path)
         elif path.is_dir():
-            files = find_files(path, IMAGE_SUFFIXES | VIDEO_SUFFIXES)
+            files = find_files(path, IMAGE_SUFFIXES | VIDEO_SUFFIXES, skipped)
             top = Path(os.path.basename(os.path.abspath(path)) if several_folders else "")
-            if (output / top).is_relative_to(path.resolve()):  # It may hold an earlier run's maps.
-                files = [f for f in files if output not in f.resolve().parents or not _is_ours(f)]
+            ours = set(filter(_is_ours, files))
+            # Our own pictures are inputs only in a folder of nothing else, and for a new output.
+            if len(ours) < len(files) or (output / top).is_relative_to(path.resolve()):
+                for file in ours:
+                    skipped.add(file, ours=True)
+                files = [file for file in files if file not in ours]
             if not files:
                 raise ValueError(f"{path} holds no images or videos")
             yield from (_Found(file, top / file.relative_to(path), file.parent) for file in files)

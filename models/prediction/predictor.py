@@ -13,8 +13,10 @@ from torch import Tensor
 
 import pdconv
 
-from ..media.images import as_batch, resize
+from ..media.images import as_batch, flatten, opacity, resize
 from ..networks.network import MAX_SIZE, Network
+from ..notices import notify
+from ..registry import finds_edges
 from ..runtime import choose_device, frame_logits
 
 Tag = TypeVar("Tag")
@@ -22,11 +24,14 @@ Tag = TypeVar("Tag")
 CPU_BATCH_PIXELS = 4 * 320**2
 # A network that runs at the photo's own size sees a large one in tiles of this side. The margin
 # covers PiDiNet's field of view, and both are multiples of its stride, so the seams do not show.
-TILE, MARGIN = 1280, 192
+TILE = 1280
+MARGIN = 192
+# A network has learnt objects at one scale. Beyond this factor from it, its maps suffer.
+SIZE_TOLERANCE = 1.4
 
 
 class Predictor:
-    """Folds `network` once, and maps (H, W, 3) RGB bytes to (H, W) bytes.
+    """Folds `network` once, and maps (H, W, 3) RGB or (H, W, 4) RGBA bytes to (H, W) bytes.
 
     Args:
         size: The side of the network's square input, in place of the one it was trained at.
@@ -46,12 +51,19 @@ class Predictor:
         self.device = choose_device(device)
         self.preprocessing = network.preprocessing
         self._min_size = network.min_size
+        self._finds_edges = finds_edges(network.name)
         if size is not None:
             if not network.min_size <= size <= MAX_SIZE:
                 raise ValueError(f"size must be from {network.min_size} to {MAX_SIZE}, not {size}")
+            trained = self.preprocessing.size
+            if trained and not 1 / SIZE_TOLERANCE <= size / trained <= SIZE_TOLERANCE:
+                notify(
+                    f"these weights were trained at size {trained}, and their maps are likely to "
+                    f"be worse at {size}. A map has its photo's size without --size too"
+                )
             self.preprocessing = replace(self.preprocessing, size=size)
         if controlnet:
-            if not network.name.startswith("pidinet"):
+            if not self._finds_edges:
                 raise ValueError(f"ControlNet's preprocessing is for PiDiNet, not {network.name}")
             self.preprocessing = replace(
                 self.preprocessing, mean=(0, 0, 0), std=(1, 1, 1), bgr=True
@@ -82,24 +94,48 @@ class Predictor:
         A video network takes the frames as one video, in clips that do not overlap. It fills a
         short last clip on the left with the frames before, or with copies of the first frame.
         """
-        reduced = ((tag, image.shape[:2], self._reduce(image)) for tag, image in frames)
+
+        def reduced() -> Iterator[tuple[tuple[Tag, tuple[int, ...], np.ndarray | None], Tensor]]:
+            for tag, image in frames:
+                pixels = self.reduce(image)
+                # A copy, as the caller may fill the same array with its next frame.
+                yield (tag, image.shape[:2], copy.copy(opacity(image))), pixels
+
+        for (tag, shape, alpha), levels in self.infer(reduced()):
+            yield tag, self.enlarge(levels, shape, alpha)
+
+    def reduce(self, image: np.ndarray) -> Tensor:
+        """The first of `stream`'s three steps: the network's input, as bytes (1, 3, H, W)."""
+        if image.dtype != np.uint8 or image.shape[2:] not in ((3,), (4,)) or not image.size:
+            raise ValueError(
+                f"image must be (H, W, 3) or (H, W, 4) uint8, not {image.shape} {image.dtype}"
+            )
+        pixels = as_batch(np.require(flatten(image), requirements=["C", "W"]))
+        size = self.preprocessing.size
+        return resize(pixels, size, size) if size else pixels
+
+    def infer(self, reduced: Iterable[tuple[Tag, Tensor]]) -> Iterator[tuple[Tag, Tensor]]:
+        """The second step: each input's map at the input's size."""
+        source = iter(reduced)
         inputs: list[Tensor] = []
-        while batch := list(islice(reduced, self.batch_size)):
-            earlier, inputs = inputs, [pixels for _, _, pixels in batch]
+        while batch := list(islice(source, self.batch_size)):
+            earlier = inputs
+            inputs = [pixels for _, pixels in batch]
             if length := self.preprocessing.clip_length:
                 inputs = ((earlier or inputs[:1] * length) + inputs)[-length:]
             if self.preprocessing.size:
                 maps = self._levels(torch.cat(inputs))[-len(batch) :]
-                for (tag, shape, _), values in zip(batch, maps.split(1), strict=True):
-                    yield tag, _as_bytes(resize(values, *shape))
+                yield from zip((tag for tag, _ in batch), maps.split(1), strict=True)
             else:
                 yield batch[0][0], self._map_in_tiles(inputs[0])
 
-    def _reduce(self, image: np.ndarray) -> Tensor:
-        if image.dtype != np.uint8 or image.shape[2:] not in ((3,), (4,)) or not image.size:
-            raise ValueError(f"image must be (H, W, 3) uint8, not {image.shape} {image.dtype}")
-        pixels, size = as_batch(np.require(image, requirements=["C", "W"])), self.preprocessing.size
-        return (resize(pixels, size, size) if size else pixels)[:, :3]
+    def enlarge(
+        self, levels: Tensor, shape: tuple[int, ...], alpha: np.ndarray | None
+    ) -> np.ndarray:
+        """The last step: the map as bytes of the photo's shape, given the photo's opacity."""
+        grey = _as_bytes(resize(levels, *shape))[0, 0].numpy()
+        # What cannot be seen is not salient, but an outline's edge lies on both of its sides.
+        return grey if alpha is None or self._finds_edges else np.minimum(grey, alpha)
 
     @torch.inference_mode()
     def _levels(self, pixels: Tensor) -> Tensor:
@@ -116,14 +152,15 @@ class Predictor:
             raise FloatingPointError("the network's output is not a number: its weights are faulty")
         return maps.mul_(255).add_(0.5)
 
-    def _map_in_tiles(self, pixels: Tensor) -> np.ndarray:
+    def _map_in_tiles(self, pixels: Tensor) -> Tensor:
         height, width = pixels.shape[-2:]
         if height * width <= TILE**2:
-            return _as_bytes(self._levels(pixels))
-        result = np.empty((height, width), np.uint8)
+            return self._levels(pixels)
+        result = torch.empty((1, 1, height, width), dtype=torch.uint8)
         for (rows, kept_rows), (columns, kept_columns) in product(_tiles(height), _tiles(width)):
             tile = _as_bytes(self._levels(pixels[..., rows, columns]))
-            result[rows, columns][kept_rows, kept_columns] = tile[kept_rows, kept_columns]
+            kept = (..., kept_rows, kept_columns)
+            result[..., rows, columns][kept] = tile[kept]
         return result
 
 
@@ -135,5 +172,5 @@ def _tiles(side: int) -> Iterator[tuple[slice, slice]]:
         yield slice(start, start + TILE), kept
 
 
-def _as_bytes(values: Tensor) -> np.ndarray:
-    return values[0, 0].to("cpu", torch.uint8).numpy()
+def _as_bytes(values: Tensor) -> Tensor:
+    return values.to("cpu", torch.uint8)

@@ -1,39 +1,41 @@
 """The pictures that can be made from a photo and its map."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-TINT, TINT_OPACITY = (255, 0, 80), 0.6
+from ..media.images import opacity
+
+TINT = (255, 0, 80)
+TINT_OPACITY = 0.6
+NEED_PHOTO = frozenset({"overlay", "cutout"})
 
 
-def mask(photo: Any, grey: np.ndarray) -> np.ndarray:
-    """White where the map is over a half, and black elsewhere."""
-    return (grey > 127) * np.uint8(255)
+def render(kind: str, photo: Any, grey: np.ndarray, white: float = 1.0) -> np.ndarray:
+    """`white` is the share of the photo's range at which paper would lie: less than 1 in HDR."""
+    if kind == "overlay":
+        return _overlay(photo, grey, white)
+    if kind == "cutout":
+        alpha = opacity(photo)
+        return _with_opacity(
+            Image.fromarray(photo), grey if alpha is None else np.minimum(grey, alpha)
+        )
+    return (grey > 127) * np.uint8(255) if kind == "mask" else grey
 
 
-def overlay(photo: np.ndarray, grey: np.ndarray) -> np.ndarray:
+def _overlay(photo: np.ndarray, grey: np.ndarray, white: float) -> np.ndarray:
     """The photo, tinted where the map is bright."""
     picture = Image.fromarray(photo).convert("RGB")
-    picture.paste(TINT, mask=Image.fromarray(grey).point(lambda level: round(level * TINT_OPACITY)))
-    return np.asarray(picture)
+    strength = Image.fromarray(grey).point(lambda level: round(level * TINT_OPACITY))
+    picture.paste(tuple(round(white * level) for level in TINT), mask=strength)
+    alpha = opacity(photo)
+    return np.asarray(picture) if alpha is None else _with_opacity(picture, alpha)
 
 
-def cutout(photo: np.ndarray, grey: np.ndarray) -> np.ndarray:
-    """RGBA with the map as opacity. What is fully transparent is erased, not only hidden."""
-    alpha = np.minimum(grey, photo[..., 3]) if photo.shape[2] == 4 else grey
-    picture = np.array(Image.fromarray(photo).convert("RGBA"))
-    picture[..., 3] = alpha
-    picture.view(np.uint32)[..., 0] *= alpha > 0  # A whole pixel at a time.
-    return picture
-
-
-RENDERERS: dict[str, Callable[[Any, np.ndarray], np.ndarray]] = {
-    "map": lambda photo, grey: grey,
-    "mask": mask,
-    "overlay": overlay,
-    "cutout": cutout,
-}
-NEED_PHOTO = frozenset({"overlay", "cutout"})
+def _with_opacity(picture: Image.Image, alpha: np.ndarray) -> np.ndarray:
+    """RGBA in which what is fully transparent is erased, not only hidden."""
+    pixels = np.array(picture.convert("RGBA"))
+    pixels[..., 3] = alpha
+    pixels.view(np.uint32)[..., 0] *= alpha > 0  # A whole pixel at a time.
+    return pixels

@@ -15,24 +15,40 @@ from .recipes import SIZE_STEP, Recipe
 from .squares import Squares
 
 LUMA = np.array([0.299, 0.587, 0.114])
-ORDER, AUGMENTATION = range(2)  # Independent streams of random numbers.
+# Independent streams of random numbers.
+ORDER = 0
+AUGMENTATION = 1
+
+
+class Tensors(NamedTuple):
+    """A batch's frames, with values from 0 to 1."""
+
+    images: Tensor  # (N * T, 3, H, W)
+    masks: Tensor  # (N * T, 1, H, W)
+    counts: Tensor | None  # Like the masks: false where a pixel is ignored.
 
 
 class Batch(NamedTuple):
-    """Bytes (N, T, H, W, 4) of colour and mask, and an affine map (N, 3, 4) for the colours."""
+    """Bytes (N, T, H, W, C) as `Squares` gives them, and an affine map (N, 3, 4) of the colours."""
 
     pixels: Tensor
     colours: Tensor
 
-    def unpack(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """RGB (N * T, 3, H, W) and masks (N * T, 1, H, W), from 0 to 1."""
+    def unpack(self, device: torch.device) -> Tensors:
         pixels = self.pixels.to(device, non_blocking=True)
-        count, frames, height, width, _ = pixels.shape
-        planes = pixels.view(count * frames, -1, 4).transpose(1, 2)
+        count, frames, height, width, channels = pixels.shape
+        planes = pixels.view(count * frames, -1, channels).transpose(1, 2)
         planes = planes.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
         colours = self.colours.to(device).repeat_interleave(frames, 0)
         images = torch.baddbmm(colours[..., 3:], colours[..., :3], planes[:, :3]).clamp_(0, 1)
-        return images.unflatten(2, (height, width)), planes[:, 3:].unflatten(2, (height, width))
+        images = images.unflatten(2, (height, width))
+        labels = planes[:, 3:].unflatten(2, (height, width))
+        if channels == 4:
+            return Tensors(images, labels, None)
+        # Resizing has blended the ignored pixels into their neighbours as background.
+        masks, shares = labels.split(1, 1)
+        counts = shares > 0.5
+        return Tensors(images, torch.where(counts, masks / shares, 0).clamp_(max=1), counts)
 
 
 class Batches(Dataset[Batch]):
@@ -49,7 +65,9 @@ class Batches(Dataset[Batch]):
     ) -> None:
         if recipe.batch_size % ranks:
             raise ValueError(f"batch_size {recipe.batch_size} does not divide among {ranks} ranks")
-        self.squares, self.recipe, self.clip_length = squares, recipe, clip_length
+        self.squares = squares
+        self.recipe = recipe
+        self.clip_length = clip_length
         self.slots = range(rank, recipe.batch_size, ranks)
         self.starts = [(shot, at) for shot in shots for at in range(0, len(shot), clip_length)]
         self.pass_steps = math.ceil(len(self.starts) / recipe.batch_size)
@@ -70,7 +88,8 @@ class Batches(Dataset[Batch]):
         if self._order[0] != sweep:
             generator = np.random.default_rng([recipe.seed, ORDER, sweep])
             self._order = (sweep, generator.permutation(len(self.starts)))
-        clips, colours = [], []
+        clips = []
+        colours = []
         for slot in self.slots:
             generator = np.random.default_rng([recipe.seed, AUGMENTATION, step, slot])
             # A pass's last batch is filled from its first.
@@ -108,8 +127,10 @@ class Batches(Dataset[Batch]):
         side = self.squares.side
         frames = {}
         for pair in set(pairs):
-            # One 32-bit word a pixel makes cropping and mirroring a plain copy.
-            words = self.squares[pair].view(np.uint32)[top : side - bottom, left : side - right]
+            square = self.squares[pair]
+            # One item a pixel makes cropping and mirroring a plain copy.
+            item = np.uint32 if square.shape[2] == 4 else f"V{square.shape[2]}"
+            words = square.view(item)[top : side - bottom, left : side - right]
             window = (words[:, ::-1] if flip else words).copy().view(np.uint8)
             frames[pair] = resize(as_batch(window), size, size)[0].permute(1, 2, 0)
         return torch.stack([frames[pair] for pair in pairs])

@@ -15,7 +15,8 @@ from filelock import FileLock, Timeout
 from ..files import atomic_path, remove_unfinished
 from ..formats import TRAINING_CHECKPOINT, check_version, read_torch_file
 
-VERSION = 1
+VERSION = 2
+IMAGE_STAGE = "image-stage"  # The subfolder of a video network's first stage.
 # Under older versions of filelock, a killed run's loading processes keep its lock for 5 seconds.
 LOCK_SECONDS = 10
 
@@ -50,22 +51,20 @@ class RunFolder:
     def write(self, state: dict[str, Any]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         header = {"format": TRAINING_CHECKPOINT, "version": VERSION, "settings": self.settings}
-        content = (
-            io.BytesIO()
-        )  # Writing a file itself, PyTorch would not say that the disk is full.
+        # Writing a file itself, PyTorch would not say that the disk is full.
+        content = io.BytesIO()
         torch.save(header | state, content)
         with atomic_path(self.checkpoint) as partial:
             partial.write_bytes(content.getbuffer())
 
     def read(self) -> dict[str, Any] | None:
         """The state to resume from, or None for a new run."""
-        remove_unfinished(self.checkpoint)
-        remove_unfinished(self.weights)
+        remove_unfinished(self.path)
         if not os.path.lexists(self.checkpoint):
             if os.path.lexists(self.weights):  # A run writes its first checkpoint before these.
                 raise ValueError(f"a new run would replace {self.weights}; choose another folder")
             return None
-        state = self._load()
+        state = self.load()
         before = _as_json(state["settings"])
         changes = [
             f"{name} was {before.get(name)} and is now {value}"
@@ -79,7 +78,8 @@ class RunFolder:
             )
         return state
 
-    def _load(self) -> dict[str, Any]:
+    def load(self) -> dict[str, Any]:
+        """The checkpoint in the current format, whichever run wrote it."""
         try:
             state = read_torch_file(self.checkpoint)
         except ValueError as error:
@@ -89,8 +89,31 @@ class RunFolder:
             raise ValueError(f"{error}; {advice}") from error
         if not isinstance(state, dict) or state.get("format") != TRAINING_CHECKPOINT:
             raise ValueError(f"{self.checkpoint} was not written by pdconv train")
-        check_version(self.checkpoint, state.get("version"), VERSION)
-        return state
+        if state.get("version") != 1:
+            check_version(self.checkpoint, state.get("version"), VERSION)
+        if not isinstance(state.get("settings"), dict):
+            raise ValueError(f"{self.checkpoint} is damaged: it does not record its settings")
+        return _from_version_1(state) if state["version"] == 1 else state
+
+
+def started_in_version(folder: Path) -> int:
+    """The format's version when the run in `folder` began, whose defaults it keeps."""
+    for run in (RunFolder(folder, {}), RunFolder(folder / IMAGE_STAGE, {})):
+        if os.path.lexists(run.checkpoint):
+            return run.load()["settings"]["started_in_version"]
+    return VERSION
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    """Adds the settings that version 1 lacked, at the values that stand for what it did."""
+    added = {
+        "started_in_version": 1,
+        "freeze_norms": False,
+        "object_values": "",
+        "ignore_values": "",
+        "validation": None,
+    }
+    return state | {"version": 2, "settings": state["settings"] | added}
 
 
 def _as_json(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,90 +1,204 @@
-"""Finding photos and their masks in the layouts that data sets come in."""
+"""Finding photos, their masks and their splits, in the layouts that data sets come in."""
 
 import hashlib
 import os
 import random
-import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..media.layouts import paired_folders
-from ..media.listing import images_by_stem, name_some
+from ..media.layouts import (
+    Parts,
+    paired_folders,
+    split_folders,
+    split_of,
+    split_qualifier,
+    whole_splits,
+)
+from ..media.listing import Skipped, masks_by_stem, name_some, photos_by_stem
+from ..media.masks import Coding
+from .lists import find_lists, listed_splits
+
+UNLISTED = "unlisted"  # The split of what a set's training list and its other lists leave out.
 
 
 class Pair(NamedTuple):
     image: Path
     mask: Path
+    coding: Coding = Coding()
 
 
 # A video's labelled frames in order. A still is a shot of one frame.
 Shot = tuple[Pair, ...]
 
 
-def find_shots(root: Path) -> list[Shot]:
-    """Every still and video of the data set in `root`."""
-    sets: dict[Path, list[tuple[Path, Path, bool]]] = {}
-    for images, masks in paired_folders(root):
-        folder = images.parent
-        is_video = masks.name.lower() == "gt_object_level" or (
-            folder != root and images.name.lower() in ("imgs", "frames")
-        )
-        sets.setdefault(folder.parent if is_video else folder, []).append((images, masks, is_video))
-    if len(sets) > 1:  # One of them is likely a test set.
-        raise ValueError(f"{root} holds several data sets; name those to use: {name_some(sets)}")
-    shots = [shot for parts in sets.values() for part in parts for shot in _pair_up(*part)]
-    if not shots:
+class Part(NamedTuple):
+    """One split of a data set, or all of a set that has none."""
+
+    split: str | None
+    source: str  # The folder or list that makes it so.
+    shots: list[Shot]
+
+
+class _Item(NamedTuple):
+    """A photo, a mask, or both."""
+
+    image: Path | None
+    mask: Path | None
+    folders: tuple[Path, Path]  # Of the photos and of the masks.
+    outer: Parts  # From the root to those two, and then the split in their names, if any.
+    inner: Parts  # From there to the file, and its stem.
+
+    @property
+    def place(self) -> Parts:
+        return self.outer + self.inner[:-1]
+
+
+def find_parts(
+    root: Path, used: Collection[str], skipped: Skipped, image_set: str | None = None
+) -> list[Part]:
+    """The stills and videos in `root`, by split. Only the `used` splits must be in good order."""
+    items = [item for folders in paired_folders(root) for item in _items(root, folders, skipped)]
+    splits = split_folders({item.place for item in items})
+    whole = whole_splits(splits)
+    homes = {item: _home(root, item, whole) for item in items}
+    by_folder = {item: split_of(item.place, splits) for item in items}
+    if "train" not in by_folder.values():
+        by_folder = {item: "train" if s == "trainval" else s for item, s in by_folder.items()}
+    by_list = _listed(root, homes, image_set)
+
+    groups: dict[tuple[str | None, str], list[_Item]] = {}
+    for item in items:
+        split = by_folder[item]
+        source = _split_folder(item, whole)
+        if item in by_list and split in (None, "train"):
+            split, source = by_list[item]
+        groups.setdefault((split, str(source or homes[item].folder)), []).append(item)
+    _check_one_set(root, groups, homes)
+
+    parts = []
+    for (split, name), members in groups.items():
+        if split is None or (split in used and any(item.mask for item in members)):
+            _check_paired(members, homes)
+        if shots := _shots(members, homes):
+            parts.append(Part(split, name, shots))
+    if not parts:
         raise ValueError(f"{root}: found no photos with masks, such as images/ beside masks/")
-    return shots
+    return parts
 
 
-def _pair_up(image_folder: Path, mask_folder: Path, is_video: bool) -> list[Shot]:
-    root = image_folder.parent
-    if (image_folder / "480p").is_dir():  # DAVIS may hold each video at two resolutions.
-        image_folder, mask_folder = image_folder / "480p", mask_folder / "480p"
-    images, masks = images_by_stem(image_folder), images_by_stem(mask_folder)
-    if lone := [path for stem, path in masks.items() if stem not in images]:
-        raise ValueError(f"masks without a photo in {image_folder}: {name_some(lone)}")
+def _items(root: Path, folders: tuple[Path, Path], skipped: Skipped) -> Iterator[_Item]:
+    outer = folders[0].parent.relative_to(root).parts
+    if split := split_qualifier(folders[0].name):
+        outer += (split,)
+    # DAVIS may hold each video at two resolutions.
+    resolution = "480p" if (folders[0] / "480p").is_dir() else ""
+    images = photos_by_stem(folders[0] / resolution, skipped)
+    masks = masks_by_stem(folders[1] / resolution, skipped)
+    for stem in images | masks:
+        yield _Item(images.get(stem), masks.get(stem), folders, outer, tuple(stem.split("/")))
 
+
+class _Home(NamedTuple):
+    """Where an item belongs."""
+
+    folder: Path  # Its data set's.
+    data_set: Parts  # The same for all of that set's splits.
+    name: Parts  # Its path within the set, as lists give it.
+    video: Parts | None
+
+
+def _home(root: Path, item: _Item, whole: set[Parts]) -> _Home:
+    images, masks = item.folders
+    is_split = [item.place[: depth + 1] in whole for depth in range(len(item.place))]
+    is_video_folder = masks.name.lower() == "gt_object_level" or (
+        images.parent != root
+        and images.name.lower() in ("imgs", "frames")
+        and item.outer not in whole
+    )
+    depth = max(len(item.outer) - is_video_folder, 0)
+    data_set = [
+        name for name, split in zip(item.outer[:depth], is_split, strict=False) if not split
+    ]
+    is_frame = is_video_folder or not all(is_split[len(item.outer) :])
+    return _Home(
+        images.parent.parent if is_video_folder and item.outer else images.parent,
+        tuple(data_set),
+        item.outer[depth:] + item.inner,
+        item.place if is_frame else None,
+    )
+
+
+def _split_folder(item: _Item, whole: set[Parts]) -> Path | None:
+    """The folder of photos that holds the item's split, where the set's own folder holds more."""
+    for depth in reversed(range(len(item.inner))):
+        if item.outer + item.inner[:depth] in whole:
+            return item.folders[0].joinpath(*item.inner[:depth])
+    return None
+
+
+def _listed(
+    root: Path, homes: dict[_Item, _Home], image_set: str | None
+) -> dict[_Item, tuple[str, Path]]:
+    """The split of each item whose set has lists, and the list or folder that says so."""
+    found = {}
+    remaining = dict(homes)
+    folders = {f for home in homes.values() for f in (home.folder, *home.folder.parents)}
+    for folder in sorted((f for f in folders if f.is_relative_to(root)), reverse=True):
+        if not (lists := find_lists(folder, image_set)):
+            continue
+        names = {
+            item: remaining.pop(item).folder.relative_to(folder).parts + home.name
+            for item, home in list(remaining.items())
+            if home.folder.is_relative_to(folder)
+        }
+        if not names:
+            continue
+        labelled = {name for item, name in names.items() if item.mask}
+        splits = listed_splits(lists, dict.fromkeys(names.values()), labelled)
+        sources = {"train": lists.get("trainval")} | lists
+        for item, name in names.items():
+            if split := splits.get(name, UNLISTED if sources["train"] else None):
+                found[item] = (split, (sources.get(split) or [folder])[0])
+    return found
+
+
+def _check_one_set(
+    root: Path, groups: dict[tuple[str | None, str], list[_Item]], homes: dict[_Item, _Home]
+) -> None:
+    """Whatever lies beside a training set without a split's name is likely a test set."""
+    sets = {
+        (split, homes[item].data_set): source
+        for (split, source), items in groups.items()
+        for item in items
+        if split in (None, "train") and item.mask
+    }
+    if len({data_set for _, data_set in sets}) > 1:
+        names = name_some(dict.fromkeys(sets.values()))
+        raise ValueError(f"{root} holds several data sets; name those to use: {names}")
+
+
+def _check_paired(items: list[_Item], homes: dict[_Item, _Home]) -> None:
+    if lone := [item for item in items if not item.image]:
+        masks = name_some(item.mask for item in lone)
+        raise ValueError(f"masks without a photo in {lone[0].folders[0]}: {masks}")
+    # Video sets such as VOS label only some of their frames.
+    if lone := [item for item in items if not item.mask and homes[item].video is None]:
+        images = name_some(item.image for item in lone)
+        raise ValueError(f"photos without a mask in {lone[0].folders[1]}: {images}")
+
+
+def _shots(items: list[_Item], homes: dict[_Item, _Home]) -> list[Shot]:
     stills: list[Shot] = []
-    videos: dict[str, list[Pair]] = {}
-    unlabelled = []
-    for stem, image in images.items():
-        video = stem.rpartition("/")[0]
-        if video or is_video:
-            # Video sets such as VOS label only some of their frames.
-            if stem in masks:
-                videos.setdefault(video, []).append(Pair(image, masks[stem]))
-        elif stem in masks:
-            stills.append((Pair(image, masks[stem]),))
-        else:
-            unlabelled.append(image)
-    if unlabelled:
-        raise ValueError(f"photos without a mask in {mask_folder}: {name_some(unlabelled)}")
-    return stills + [tuple(videos[video]) for video in _for_training(root, list(videos))]
-
-
-def _for_training(root: Path, videos: list[str]) -> list[str]:
-    """DAVIS keeps its test videos beside the rest, and lists those meant for training."""
-    listings = (root / "ImageSets" / edition / "train.txt" for edition in ("480p", "2016", "2017"))
-    listing = next(filter(Path.is_file, listings), None)
-    if listing is None or not videos:
-        return videos
-    try:
-        text = listing.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError(f"{listing} is not UTF-8 text: save it as that") from None
-    present, listed = {Path(video).name for video in videos}, set()
-    for number, line in enumerate(unicodedata.normalize("NFC", text).splitlines(), 1):
-        # A video's name, or the paths of one of its frames and of that frame's mask.
-        parts = line.strip().replace("\\", "/").rstrip("/").split("/")
-        name = parts[-2] if len(parts) > 1 else parts[0]
-        if name and name not in present:
-            raise ValueError(f"{listing}, line {number}: there is no labelled video {name!r}")
-        listed.add(name)
-    if not listed & present:
-        raise ValueError(f"{listing} names no video")
-    return [video for video in videos if Path(video).name in listed]
+    videos: dict[Parts, list[Pair]] = {}
+    for item in items:
+        if item.image and item.mask:
+            pair = Pair(item.image, item.mask)
+            if (video := homes[item].video) is None:
+                stills.append((pair,))
+            else:
+                videos.setdefault(video, []).append(pair)
+    return stills + [tuple(frames) for frames in videos.values()]
 
 
 def hold_out(shots: list[Shot], share: float) -> tuple[list[Shot], list[Shot]]:
@@ -97,12 +211,13 @@ def hold_out(shots: list[Shot], share: float) -> tuple[list[Shot], list[Shot]]:
     return [s for i, s in enumerate(shots) if i not in held], [shots[i] for i in sorted(held)]
 
 
-def fingerprint(shots: Iterable[Shot], *, dated: bool = False) -> str:
-    """A digest of the files' names and sizes, and with `dated` of when they last changed."""
+def fingerprint(shots: Iterable[Shot], *, exact: bool = False) -> str:
+    """A digest of the files' names and sizes. An `exact` one also covers dates and codings."""
     digest = hashlib.sha256()
     for shot in shots:
-        for path in (path for pair in shot for path in pair):
-            status = os.stat(path)
-            facts = (len(shot), path.name, status.st_size, status.st_mtime_ns if dated else 0)
-            digest.update(ascii(facts).encode())
+        for pair in shot:
+            for path in (pair.image, pair.mask):
+                status = os.stat(path)
+                version = (status.st_mtime_ns, pair.coding) if exact else 0
+                digest.update(ascii((len(shot), path.name, status.st_size, version)).encode())
     return digest.hexdigest()[:16]

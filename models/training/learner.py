@@ -5,26 +5,32 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..networks.network import Network
 from ..runtime import frame_logits
 from .batches import Batch
-from .losses import total_loss
+from .losses import iou, total_loss, without_ignored
 from .optimizers import Together, make_optimizers
 from .recipes import Recipe
 from .world import World
 
+Scores = dict[str, float]
+
 
 class Learner:
     def __init__(self, network: Network, recipe: Recipe, world: World) -> None:
-        self.network, self.recipe, self.world = network.to(world.device).train(), recipe, world
+        self.network = network.to(world.device)
+        self.recipe = recipe
+        self.world = world
         self.step = 0
         # What the run delivers: the average of the weights, or the weights themselves.
         self.result = copy.deepcopy(network).requires_grad_(False) if recipe.average else network
         # After the copy, whose norms the first rank measures alone.
         self._synchronised = world.synchronised(network)
+        self._enter_training()
         self._parameters: list[Tensor] = list(network.parameters())
         self._results: list[Tensor] = list(self.result.parameters())
         self._logits = [p for name, p in network.named_parameters() if name.endswith(".logits")]
@@ -33,18 +39,24 @@ class Learner:
         self._optimizers = make_optimizers(network, recipe)
         self._together: Any = Together(self._optimizers.values())
 
+    def _enter_training(self) -> None:
+        self.network.train()
+        for norm in _batch_norms(self.network) if self.recipe.freeze_norms else ():
+            norm.eval()
+
     def learn(self, batch: Batch, rate: float, freeze_logits: bool) -> float:
         """Takes one step and returns its loss. A non-finite loss raises before the update."""
-        images, masks = batch.unpack(self.world.device)
-        loss = total_loss(self.recipe.loss, self._forward(self._synchronised, batch, images), masks)
+        images, masks, counts = batch.unpack(self.world.device)
+        logits = self._forward(self._synchronised, batch, images)
+        loss = total_loss(self.recipe.loss, without_ignored(logits, counts), masks)
         for parameter in self._parameters:
             parameter.grad = None
         self._scaler.scale(loss).backward()
         mean_loss = self.world.mean(loss)
         if not math.isfinite(mean_loss):
             raise self.divergence(f"the loss is {mean_loss}")
-        for logits in self._logits if freeze_logits else ():
-            logits.grad = None
+        for parameter in self._logits if freeze_logits else ():
+            parameter.grad = None
         self._together.prepare(rate)
         self._scaler.unscale_(self._together)
         if self.recipe.clip_norm:
@@ -73,8 +85,8 @@ class Learner:
     @torch.no_grad()
     def measure_norms(self, batches: Iterable[Batch]) -> None:
         """Gives the averaged weights batch-norm statistics of their own."""
-        norms = [m for m in self.result.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-        if not (self.recipe.average and norms):
+        norms = _batch_norms(self.result)
+        if self.recipe.freeze_norms or not (self.recipe.average and norms):
             return
         self.result.train()
         for norm in norms:
@@ -82,15 +94,29 @@ class Learner:
         for seen, batch in enumerate(batches, 1):
             for norm in norms:
                 norm.momentum = 1 / seen  # An even mean over the batches.
-            self._forward(self.result, batch, batch.unpack(self.world.device)[0])
+            self._forward(self.result, batch, batch.unpack(self.world.device).images)
 
     @torch.no_grad()
     def predict(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """The batch's images and masks, and the result's logits for them."""
-        images, masks = batch.unpack(self.world.device)
+        images, masks, counts = batch.unpack(self.world.device)
         logits = self._forward(self.result.eval(), batch, images)
-        self.network.train()
-        return images, masks, logits
+        self._enter_training()
+        return images, masks, without_ignored(logits, counts)
+
+    def validate(self, batches: Iterable[Batch]) -> Scores:
+        """The result's mean loss, MAE and IoU, or nothing if there are no batches."""
+        scores = []
+        weights = []
+        for batch in batches:
+            _, masks, logits = self.predict(batch)
+            loss = total_loss(self.recipe.loss, logits, masks)
+            error = (logits.sigmoid() - masks).abs().mean()
+            scores.append([loss.item(), error.item(), 1 - iou(logits, masks).item()])
+            weights.append(len(masks))
+        if not scores:
+            return {}
+        return dict(zip(("loss", "mae", "iou"), np.average(scores, 0, weights), strict=True))
 
     def state_dict(self) -> dict[str, Any]:
         if not all(tensor.isfinite().all() for tensor in self.network.state_dict().values()):
@@ -106,6 +132,10 @@ class Learner:
         parts = [("network", self.network), *self._optimizers.items()]
         parts += [("scaler", self._scaler)] if self._scaler.is_enabled() else []
         return parts + ([("average", self.result)] if self.recipe.average else [])
+
+
+def _batch_norms(network: nn.Module) -> list[Any]:
+    return [m for m in network.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
 
 
 def _compute_dtype(precision: str, device: torch.device) -> torch.dtype | None:

@@ -8,7 +8,11 @@ from torch import Tensor
 
 PIXELS = (1, 2, 3)
 BACKGROUND_WEIGHT = 1.1
-SSIM_WINDOW, SSIM_SIGMA, SSIM_C1, SSIM_C2 = 11, 1.5, 0.01**2, 0.03**2
+SSIM_WINDOW = 11
+SSIM_SIGMA = 1.5
+SSIM_C1 = 0.01**2
+SSIM_C2 = 0.03**2
+SURELY_BACKGROUND = -30.0  # A logit that costs nothing where the mask is 0.
 
 
 def balanced_bce(logits: Tensor, masks: Tensor) -> Tensor:
@@ -34,7 +38,8 @@ def ssim(logits: Tensor, masks: Tensor) -> Tensor:
     planes = torch.cat([maps, masks, maps * maps + masks * masks, maps * masks], 1)
     rows, columns = (_window_matrix(side, maps) for side in maps.shape[-2:])
     map_mean, mask_mean, squares, product = (rows @ planes @ columns.T).unbind(1)
-    mean_product, mean_squares = map_mean * mask_mean, map_mean**2 + mask_mean**2
+    mean_product = map_mean * mask_mean
+    mean_squares = map_mean**2 + mask_mean**2
     luminance = (2 * mean_product + SSIM_C1) / (mean_squares + SSIM_C1)
     structure = (2 * (product - mean_product) + SSIM_C2) / (squares - mean_squares + SSIM_C2)
     return 1 - (luminance * structure).mean()
@@ -60,6 +65,11 @@ LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "ssim": ssim,
     "mse": mse,
 }
+
+
+def without_ignored(logits: Tensor, counts: Tensor | None) -> Tensor:
+    """Logits that give no loss and get no gradient at ignored pixels, whose masks are 0."""
+    return logits if counts is None else torch.where(counts, logits, SURELY_BACKGROUND)
 
 
 def total_loss(terms: Iterable[str], logits: Tensor, masks: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..networks.network import MAX_CLIP_LENGTH, MAX_SIZE
+from ..networks.network import MAX_CLIP_LENGTH, MAX_SIZE, Preprocessing
+from ..registry import finds_edges
 from .losses import LOSSES
 
 SIZE_STEP = 16  # The networks' coarsest stride.
@@ -47,6 +48,7 @@ class Recipe:
     warmup: float = _setting(0.05, "one-cycle: the share of the run spent rising", within=(0, 1))
     clip_norm: float = _setting(0.0, "the largest gradient norm; 0 for no limit")
     freeze_logits: int = _setting(0, "epochs before the branch logits start to learn")
+    freeze_norms: bool = _setting(False, "keep the batch norms' statistics as they are")
     average: float = _setting(0.0, "decay of the weights' average; 0 for none", within=(0, 1))
 
     size: int = _setting(320, "the side of the square input", within=(SIZE_STEP, MAX_SIZE))
@@ -64,7 +66,9 @@ class Recipe:
     )
     image_stage: bool = _setting(True, "video networks: first train without temporal modules")
 
-    held_out: float = _setting(0.03, "the share of the data kept for validation", within=(0, 1))
+    held_out: float = _setting(
+        0.03, "the share of the training data to validate on, in place of a split", within=(0, 1)
+    )
     cache: bool = _setting(False, "decode the data once, into a file of reduced copies")
     options: dict[str, Any] = field(default_factory=dict)  # For the network's constructor.
 
@@ -148,14 +152,36 @@ SHORT = Recipe(
     cache=True,
     options={"norm": True},
 )
-PRESETS = ("paper", "short")
+FINE_TUNE = Recipe(
+    epochs=10,
+    batch_size=8,
+    loss=("bce", "iou"),
+    optimizer="adamw",
+    lr=1e-5,
+    schedule="one-cycle",
+    warmup=0.1,
+    clip_norm=2.0,
+    # Small batches of a few photos would replace statistics that a whole data set gave.
+    freeze_norms=True,
+    crop=0.15,
+    jitter=0.1,
+    held_out=0.1,
+)
+PRESETS = ("paper", "short", "fine-tune")
 
 
-def recipe_for(network: str, preset: str = "paper", **changes: Any) -> Recipe:
-    """A preset's recipe for `network`, with `changes` to its settings."""
+def recipe_for(
+    network: str, preset: str = "paper", trained_on: Preprocessing | None = None, **changes: Any
+) -> Recipe:
+    """A preset's recipe for `network`, with `changes` to its settings.
+
+    `trained_on` is the input of the whole trained network that the run starts from, if it does.
+    """
     if preset not in PRESETS:
         raise ValueError(f"preset must be one of {', '.join(PRESETS)}, not {preset}")
-    if preset == "short":
+    if preset == "fine-tune":
+        recipe = _fine_tuning(network, trained_on)
+    elif preset == "short":
         recipe = SHORT if network == "sdnet" else replace(SHORT, options={})
     elif network == "sdnet-a":
         recipe = replace(SDNET, size=384)
@@ -164,3 +190,15 @@ def recipe_for(network: str, preset: str = "paper", **changes: Any) -> Recipe:
     changes["options"] = recipe.options | changes.get("options", {})
     changes.setdefault("start_size", min(recipe.start_size, changes.get("size", recipe.size)))
     return replace(recipe, **changes)
+
+
+def _fine_tuning(network: str, trained_on: Preprocessing | None) -> Recipe:
+    if trained_on is None:
+        raise ValueError("the fine-tune preset needs --weights for the whole network")
+    return replace(
+        FINE_TUNE,
+        size=trained_on.size or FINE_TUNE.size,
+        clip_length=trained_on.clip_length or FINE_TUNE.clip_length,
+        # Edges are too few pixels for a loss that weighs all pixels alike.
+        loss=SDNET.loss if finds_edges(network) else FINE_TUNE.loss,
+    )

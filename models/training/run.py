@@ -10,17 +10,26 @@ from typing import Any
 import torch
 
 from ..extras import require
-from ..factory import DEFAULT_NETWORK, copy_matching_weights, create, trained_network
+from ..factory import (
+    DEFAULT_NETWORK,
+    copy_matching_weights,
+    create,
+    trained_network,
+    weights_digest,
+)
 from ..files import StrPath, as_paths
-from ..media.listing import name_some
-from ..networks.network import Network
+from ..media.listing import Skipped, counting_skipped, name_some
+from ..media.masks import GivenValues, given_coding, values_text
+from ..networks.network import Network, Preprocessing
+from ..notices import notify
 from ..runtime import choose_device
 from ..threads import usable_threads
 from .batches import Batches
-from .checkpoints import RunFolder, exclusive_use
-from .datasets import Shot, find_shots, fingerprint, hold_out
-from .learner import Learner
+from .checkpoints import IMAGE_STAGE, RunFolder, exclusive_use, started_in_version
+from .datasets import Shot, fingerprint
+from .learner import Learner, Scores
 from .recipes import Recipe, recipe_for
+from .selection import Selection, choose_splits, find_codings
 from .squares import CachedSquares, Squares, cache_file, find_damaged
 from .stage import Pace, Stage
 from .world import World, join_world
@@ -32,7 +41,11 @@ def train(
     *,
     model: str | None = None,
     weights: StrPath | None = None,
-    preset: str = "paper",
+    preset: str | None = None,
+    train_on: str | Iterable[str] = "train",
+    image_set: str | None = None,
+    object_values: GivenValues = None,
+    ignore_values: GivenValues = None,
     device: str | None = None,
     workers: int | None = None,
     cache_dir: StrPath | None = None,
@@ -49,7 +62,12 @@ def train(
         data: One or more data sets' folders.
         model: The network's name. By default the one in `weights`, or else SDNet.
         weights: Weights to start from, in place of random ones.
-        preset: "paper" or "short". `settings` change the fields of its `Recipe`.
+        preset: "paper", "short" or "fine-tune". By default the last if `weights` are those of a
+            whole network, and else the first. `settings` change the fields of its `Recipe`.
+        train_on: The splits to learn from, among "train", "val", "test" and "unlisted".
+        image_set: The subfolder of ImageSets whose lists count, where there are several.
+        object_values, ignore_values: The masks' values that are the object, and that do not
+            count, where the masks do not show it: numbers, ranges as "1-20" or "#rrggbb".
         workers: Loading processes. By default none on a CPU, whose cores the kernels use.
         cache_dir: Where a recipe with `cache` keeps its copies. By default in `output`.
         checkpoint_seconds: The most work that a kill may lose.
@@ -60,33 +78,51 @@ def train(
     for setting, value, least in [*limits, ("checkpoint_seconds", checkpoint_seconds, 0)]:
         if not value >= least:
             raise ValueError(f"{setting} must be at least {least}, not {value}")
-    name = model or (trained_network(None, weights).name if weights else DEFAULT_NETWORK)
-    if weights and weights != "imagenet":  # They stand for the first stage's result.
-        settings.setdefault("image_stage", False)
-    recipe = recipe_for(name, preset, **settings)
-    if weights:  # They decide the network's form, in place of the preset.
-        recipe = replace(recipe, options=settings.get("options", {}))
-    shots = list(dict.fromkeys(s for root in as_paths(data) for s in find_shots(root.resolve())))
-    torch.manual_seed(recipe.seed)
-    network = _sized(create(name, weights, **recipe.options), recipe)
+    coding = given_coding(object_values, ignore_values)
+    roots = [root.resolve() for root in as_paths(data)]
+    splits = [train_on] if isinstance(train_on, str) else list(train_on)
+    output = Path(output)
+    cache = Path(cache_dir or output / "cache")
 
     with join_world(choose_device(device)) as world, ExitStack() as held:
-        world.from_leader(lambda: held.enter_context(exclusive_use(Path(output))))
-        cache = Path(cache_dir or Path(output) / "cache")
-        shots, faults = _readable(shots, recipe, cache, world, progress)
-        training, validation = hold_out(shots, recipe.held_out)
+        skipped = held.enter_context(counting_skipped()) if world.leads else Skipped()
+        # Version 1 had no fine-tuning or validation splits, and knew weights by name alone.
+        version = world.from_leader(lambda: started_in_version(output))
+        if version == 1:
+            preset = preset or "paper"
+        network, recipe, trained_on = _starting_point(model, weights, preset, settings)
+        validates = version > 1 and "held_out" not in settings
+        data_sets = choose_splits(roots, splits, validates, image_set, skipped)
 
-        identity = {"model": name, "weights": weights and Path(weights).name} | asdict(recipe)
-        identity |= {"data": fingerprint(shots)}
+        world.from_leader(lambda: held.enter_context(exclusive_use(output)))
+        codings = world.from_leader(lambda: find_codings(data_sets, coding, progress))
+        selection = Selection(data_sets, codings, recipe.held_out)
+        selection, faults = _readable(selection, recipe, cache, world, progress)
+        training, validation = selection.divide()
+        if progress and world.leads:
+            print(*selection.report(), sep="\n", file=sys.stderr)
+
+        identity = asdict(recipe) | {
+            "started_in_version": version,
+            "model": network.name,
+            "weights": weights
+            and (Path(weights).name if version == 1 else weights_digest(network.name, weights)),
+            "data": fingerprint(selection.shots()),
+            "validation": fingerprint(validation) if version > 1 else None,
+            "object_values": values_text(coding.objects),
+            "ignore_values": values_text(coding.ignored),
+        }
         del identity["epochs"], identity["cache"]  # A run may be made longer or shorter on the way.
-        folder = RunFolder(Path(output), identity)
+        folder = RunFolder(output, identity)
         saved = world.from_leader(folder.read)
         if workers is None:
             workers = 0 if world.device.type == "cpu" else usable_threads()
         pace = Pace(workers, checkpoint_seconds, validate_every, progress)
         squares = Squares(recipe.stored_size)
         if recipe.cache:
-            squares = CachedSquares(squares.side, shots, cache, progress and world.leads)
+            squares = CachedSquares(
+                squares.side, selection.shots(), cache, progress and world.leads
+            )
 
         def stage(network: Network, recipe: Recipe, folder: RunFolder, stills: bool) -> Stage:
             length = 1 if stills or not network.takes_clips else recipe.clip_length
@@ -99,39 +135,84 @@ def train(
                 pace,
             )
 
+        start = None
+        if trained_on and world.leads:
+            start = _score_start(network, trained_on, recipe, validation, squares, world)
         if network.takes_clips and recipe.image_stage and saved is None:
-            spatial = _sized(create(name, temporal=None), recipe)
+            spatial = _sized(create(network.name, temporal=None), recipe)
             copy_matching_weights(network, spatial)
-            first_folder = replace(folder, path=folder.path / "image-stage")
+            first_folder = replace(folder, path=output / IMAGE_STAGE)
             first = stage(spatial, replace(recipe, backbone_rate=1.0), first_folder, stills=True)
             first.run(world.from_leader(first_folder.read))
             copy_matching_weights(first.learner.result, network)
-        stage(network, recipe, folder, stills=False).run(saved)
+        replace(stage(network, recipe, folder, stills=False), start=start).run(saved)
     if faults and world.leads:
         raise ExceptionGroup(f"{folder.weights} was trained without the damaged files", faults)
     return folder.weights
 
 
+def _starting_point(
+    model: str | None, weights: StrPath | None, preset: str | None, settings: dict[str, Any]
+) -> tuple[Network, Recipe, Preprocessing | None]:
+    """The network, its recipe, and the input that it was trained on if all of it is trained."""
+    name = model or (trained_network(None, weights).name if weights else DEFAULT_NETWORK)
+    if not weights:
+        recipe = recipe_for(name, preset or "paper", **settings)
+        torch.manual_seed(recipe.seed)
+        return _sized(create(name, **recipe.options), recipe), recipe, None
+
+    # The weights decide the network's form in place of the preset, and stand for the first stage.
+    options = settings.get("options", {})
+    settings = {"image_stage": weights == "imagenet"} | settings
+    torch.manual_seed(Recipe(seed=settings.get("seed", Recipe.seed)).seed)
+    network = create(name, weights, **options)
+    trained_on = None if network.training else network.preprocessing
+    preset = preset or ("fine-tune" if trained_on else "paper")
+    recipe = replace(recipe_for(name, preset, trained_on, **settings), options=options)
+    network = _sized(network, recipe)
+    if preset == "fine-tune" and trained_on and not trained_on.size and "size" not in settings:
+        network.preprocessing = trained_on  # PiDiNet goes on running at each photo's own size.
+    return network, recipe, trained_on
+
+
+def _score_start(
+    network: Network,
+    trained_on: Preprocessing,
+    recipe: Recipe,
+    validation: list[Shot],
+    squares: Squares,
+    world: World,
+) -> Scores:
+    """The held-out scores to beat: those of the starting weights at their own size."""
+    if not validation:
+        notify("nothing is held out, so the run cannot tell whether it improves on its start")
+    size = trained_on.size or recipe.size
+    if size > squares.side:
+        squares = Squares(size)
+    length = recipe.clip_length if network.takes_clips else 1
+    batches = Batches(validation, squares, recipe, length, 0, world.ranks)
+    return Learner(network, recipe, World(world.device)).validate(batches.plain(size))
+
+
 def _readable(
-    shots: list[Shot], recipe: Recipe, cache: Path, world: World, progress: bool
-) -> tuple[list[Shot], list[ValueError]]:
-    """The shots less their damaged pairs, which would stop the run at one step on every try."""
+    selection: Selection, recipe: Recipe, cache: Path, world: World, progress: bool
+) -> tuple[Selection, list[ValueError]]:
+    """Less its damaged pairs, which would stop the run at one step on every try."""
+    shots = selection.shots()
     pairs = [pair for shot in shots for pair in shot]
 
     def check() -> dict[int, str]:
         if recipe.cache and cache_file(recipe.stored_size, shots, cache).exists():
             return {}
-        faults = find_damaged(pairs, progress)
-        if len(faults) == len(pairs):
-            raise ValueError(f"no photo and mask can be read: {name_some(faults.values(), 3)}")
-        for fault in faults.values() if progress else ():
-            print(f"left out: {fault}", file=sys.stderr)
-        return faults
+        return find_damaged(pairs, progress)
 
     faults = world.from_leader(check)
-    damaged = {pairs[index] for index in faults}
-    kept = (tuple(pair for pair in shot if pair not in damaged) for shot in shots)
-    return list(filter(None, kept)), [ValueError(fault) for fault in faults.values()]
+    selection = replace(selection, damaged=frozenset(pairs[index] for index in faults))
+    if not selection.divide()[0]:
+        raise ValueError(f"no photo and mask can be read: {name_some(faults.values(), 3)}")
+    for fault in faults.values() if progress and world.leads else ():
+        print(f"left out: {fault}", file=sys.stderr)
+    return selection, [ValueError(fault) for fault in faults.values()]
 
 
 def _sized(network: Network, recipe: Recipe) -> Network:

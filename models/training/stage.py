@@ -12,12 +12,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..extras import require
+from ..notices import notify
 from ..progress import progress_bar
 from ..storage import save
 from .batches import Batch, Batches
 from .checkpoints import RunFolder
-from .learner import Learner
-from .losses import iou, total_loss
+from .learner import Learner, Scores
 
 NORM_FRAMES = 384  # Enough for batch-norm statistics. The final weights get four times as many.
 PICTURES = 8
@@ -40,10 +40,12 @@ class Stage:
     validation: Batches
     folder: RunFolder
     pace: Pace
+    start: Scores | None = None  # The held-out scores of the trained weights that it starts from.
 
     def run(self, saved: dict[str, Any] | None) -> None:
         """Trains from the start or from `saved`, and leaves the weights in the folder."""
-        learner, steps = self.learner, len(self.training)
+        learner = self.learner
+        steps = len(self.training)
         leads = learner.world.leads
         if saved is not None:
             learner.load_state_dict(saved)
@@ -63,11 +65,18 @@ class Stage:
                 # Curves past the checkpoint are from steps that will be taken again.
                 curves = writer(self.folder.path / "tensorboard", purge_step=learner.step + 1)
                 self._curves = stack.enter_context(curves)
+                if self.start:
+                    self._say(", ".join(["at the start", *_facts(self.start)]))
+                    if not learner.step:
+                        self._plot(self.start)
             self._train()
 
     def _train(self) -> None:
-        learner, batches, recipe = self.learner, self.training, self.learner.recipe
-        steps, world = len(batches), learner.world
+        learner = self.learner
+        batches = self.training
+        recipe = learner.recipe
+        steps = len(batches)
+        world = learner.world
         loader: DataLoader[Batch] = DataLoader(
             batches,
             batch_size=None,
@@ -97,9 +106,11 @@ class Stage:
                 self._checkpoint()
                 due = time.monotonic() + self.pace.checkpoint_seconds
         if world.leads:
-            self._review(recipe.size, 4 * NORM_FRAMES, losses)
+            scores = self._review(recipe.size, 4 * NORM_FRAMES, losses)
             self._checkpoint()
             self._say(f"wrote {self.folder.weights}")
+            if self.start:
+                _compare(self.start, scores)
 
     def _seed_torch(self) -> None:
         """Dropout and its kin depend on the step alone, like the batches."""
@@ -110,9 +121,10 @@ class Stage:
     def _checkpoint(self) -> None:
         self.folder.write(self.learner.state_dict())
 
-    def _review(self, size: int, norm_frames: int, losses: list[float]) -> None:
+    def _review(self, size: int, norm_frames: int, losses: list[float]) -> Scores:
         """Validates the weights, draws some of their maps and saves them."""
-        learner, batches = self.learner, self.training
+        learner = self.learner
+        batches = self.training
         self._seed_torch()
         batch_frames = len(batches.slots) * batches.clip_length
         count = min(math.ceil(norm_frames / batch_frames), 4 * batches.pass_steps)
@@ -128,26 +140,33 @@ class Stage:
         picture = torch.cat(list(rows[:: batches.clip_length][:PICTURES]), 2)
         self._curves.add_image("photo, mask, prediction", picture, learner.step)
 
-        scores = self._validate(size)
-        for name, score in scores.items():
-            self._curves.add_scalar(f"validation/{name}", score, learner.step)
+        scores = learner.validate(self.validation.plain(size))
+        self._plot(scores)
         save(learner.result, self.folder.weights)
         facts = [f"epoch {learner.step // batches.epoch_steps}/{learner.recipe.epochs}"]
         facts += [f"size {size}"] + ([f"loss {np.mean(losses):.4f}"] if losses else [])
-        self._say(", ".join(facts + [f"held-out {name} {x:.4f}" for name, x in scores.items()]))
+        self._say(", ".join(facts + _facts(scores)))
+        return scores
 
-    def _validate(self, size: int) -> dict[str, float]:
-        scores, weights = [], []
-        for batch in self.validation.plain(size):
-            _, masks, logits = self.learner.predict(batch)
-            loss = total_loss(self.learner.recipe.loss, logits, masks)
-            error = (logits.sigmoid() - masks).abs().mean()
-            scores.append([loss.item(), error.item(), 1 - iou(logits, masks).item()])
-            weights.append(len(masks))
-        if not scores:
-            return {}
-        return dict(zip(("loss", "mae", "iou"), np.average(scores, 0, weights), strict=True))
+    def _plot(self, scores: Scores) -> None:
+        for name, score in scores.items():
+            self._curves.add_scalar(f"validation/{name}", score, self.learner.step)
 
     def _say(self, line: str) -> None:
         if self.pace.progress:
             self._bar.write(line, file=sys.stderr)
+
+
+def _facts(scores: Scores) -> list[str]:
+    return [f"held-out {name} {score:.4f}" for name, score in scores.items()]
+
+
+def _compare(start: Scores, end: Scores) -> None:
+    if round(end["mae"], 4) > round(start["mae"], 4) or round(end["iou"], 4) < round(
+        start["iou"], 4
+    ):
+        notify(
+            f"the run ended worse than it started: held-out MAE went from {start['mae']:.4f} to "
+            f"{end['mae']:.4f}, and IoU from {start['iou']:.4f} to {end['iou']:.4f}. Keep the "
+            "starting weights, or try a lower --lr or more data"
+        )

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 import pdconv
 
 from ..runtime import choose_device
+from ..threads import FILE_FAULTS
 
 Result = TypeVar("Result")
 # The other ranks wait while the first validates or fills the cache.
@@ -52,7 +53,7 @@ class World:
         if self.leads:
             try:
                 outcome[0] = work()
-            except (OSError, ValueError) as refusal:  # The others would be left waiting.
+            except FILE_FAULTS as refusal:  # The others would be left waiting.
                 outcome[1] = refusal
         dist.broadcast_object_list(outcome)
         if outcome[1] is not None:

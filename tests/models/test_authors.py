@@ -1,11 +1,15 @@
 """The authors' checkpoints give what the authors' code computes from them."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 
 import pdconv
 from pdconv import models
+
+from ..support.commands import pixels, save, scene
 
 CHECKPOINTS = {
     "sdnet": "sdnet_from_scratch",
@@ -74,3 +78,50 @@ def test_backbones_load(data, name, options, stem):
 def test_another_networks_checkpoint_is_named(data, name, stem, fits):
     with pytest.raises(ValueError, match=f"does not fit {name}: it fits {fits}$"):
         models.create(name, checkpoint(data, stem))
+
+
+def pidinet_checkpoint(path, idle):
+    """A tiny PiDiNet in the authors' keys, with `idle` weights emptied layer by layer."""
+    torch.manual_seed(0)
+    network = models.create("pidinet-tiny-l", branches="baseline").eval()
+    state = {"init_block.weight": network.backbone.stem.layer.weights[0]}
+    blocks = [
+        (f"block{stage + 1}_{index + 1}", block)
+        for stage, members in enumerate(network.backbone.stages)
+        for index, block in enumerate(members)
+    ]
+    for (name, block), weight in zip(blocks, (idle * 4)[1:], strict=True):
+        if weight is not None:
+            block.depthwise.weights[0].detach().flatten(2)[..., weight] = 1e-39
+        for key, value in block.state_dict().items():
+            key = key.replace("depthwise.weights.0", "conv1.weight").replace("pointwise", "conv2")
+            state[f"{name}.{key}"] = value
+    for key, value in network.head.state_dict().items():
+        key = re.sub(r"sides\.(\d)", r"conv_reduces.\1.conv", key).replace("mix", "classifier")
+        state[key] = value
+    torch.save({"state_dict": {f"module.{key}": value for key, value in state.items()}}, path)
+    return network
+
+
+def test_pidinets_baseline_needs_its_option(tmp_path, succeeds, fails):
+    path = tmp_path / "baseline.pth"
+    network = pidinet_checkpoint(path, [None] * 4)
+    photo = scene()[0]
+    command = ("predict", save(tmp_path / "a.png", photo), "-o", tmp_path / "out")
+    command += ("--model", "pidinet-tiny-l", "--weights", path)
+    assert "--option branches=baseline" in fails(*command)
+    succeeds(*command, "--option", "branches=baseline")
+    assert np.array_equal(pixels(tmp_path / "out/a.png"), models.Predictor(network)(photo))
+    succeeds(*command, "--option", "branches=pidinet")  # As if trained without weight decay.
+    assert not np.array_equal(pixels(tmp_path / "out/a.png"), models.Predictor(network)(photo))
+
+
+def test_idle_weights_show_pidinets_operators(tmp_path):
+    path = tmp_path / "a.pth"
+    pidinet_checkpoint(path, [4, 4, 0, None])
+    assert models.create("pidinet-tiny-l", path).options == {"branches": "pidinet"}
+    with pytest.raises(ValueError, match="with difference convolutions, not branches=baseline"):
+        models.create("pidinet-tiny-l", path, branches="baseline")
+    pidinet_checkpoint(path, [4] * 4)
+    with pytest.raises(ValueError, match="another order"):
+        models.create("pidinet-tiny-l", path, branches="pidinet")

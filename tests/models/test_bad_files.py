@@ -45,9 +45,10 @@ FILES = {
         pickled(FOREIGN).replace(VALUES[500:502].numpy().tobytes(), bytes(8)),
         *(NOT_SAFETENSORS, "is damaged", "is damaged"),
     ),
+    "bare checkpoint": (pickled(TRAINING), NOT_SAFETENSORS, "is for resuming a run", "is damaged"),
     "newer checkpoint": (
-        pickled(TRAINING | {"version": 2}),
-        *(NOT_SAFETENSORS, "is for resuming a run", "version 2, and this pdconv reads version 1"),
+        pickled(TRAINING | {"version": 3}),
+        *(NOT_SAFETENSORS, "is for resuming a run", "version 3, and this pdconv reads version 2"),
     ),
 }
 TRAIN = ("train", "--data", "data", "-o", "run", "-q", "--device", "cpu")

@@ -1,7 +1,7 @@
 import errno
 
 import pytest
-from pdconv.models.files import atomic_path
+from pdconv.models.files import UNFINISHED, atomic_path, remove_unfinished
 
 
 @pytest.fixture
@@ -31,3 +31,13 @@ def test_a_replaced_file_keeps_its_permissions_and_its_links(path):
         0o600,
         True,
     )
+
+
+def test_leftovers_go_but_not_a_living_writers_file_or_a_users(path):
+    (path.parent / f"{UNFINISHED}0.png").write_text("half")
+    theirs = path.parent / f".{'0' * 32}.png"
+    theirs.write_text("a cache")
+    with atomic_path(path) as temporary:
+        temporary.write_text("new")
+        remove_unfinished(path.parent)
+    assert set(path.parent.iterdir()) == {path, theirs} and path.read_text() == "new"

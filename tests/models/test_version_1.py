@@ -9,7 +9,7 @@ import torch
 
 from pdconv import models
 
-from ..support.commands import curve, save, scene
+from ..support.commands import curve, save, scene, write_pairs
 
 # The names and shapes of the tensors that each network's files hold.
 LAYOUTS = [
@@ -56,3 +56,35 @@ def test_a_checkpoint_resumes(tmp_path):
     recipe = {"preset": "short", "options": options, "size": 32, "batch_size": 4, "epochs": 5}
     models.train(tmp_path / "data", run, device="cpu", **recipe)
     assert curve(run, "training/loss") == pytest.approx({3: 1.6271, 4: 1.6057, 5: 1.6096}, abs=1e-3)
+
+
+def test_a_run_from_trained_weights_resumes_with_the_recipe_that_it_began_with(tmp_path):
+    """Version 1 gave it the paper's recipe, knew its weights by name and had no validation list."""
+    data = tmp_path / "data"
+    for video in ("cat", "dog"):
+        write_pairs(data / "JPEGImages" / video, data / "Annotations" / video, "12")
+    (data / "ImageSets/2017").mkdir(parents=True)
+    (data / "ImageSets/2017/train.txt").write_text("cat")
+    start = tmp_path / "start.safetensors"
+    models.save(models.create("sdnet", width=0.1), start)
+    given = {"weights": start, "size": 32, "scales": 1, "batch_size": 2, "device": "cpu"}
+    models.train(data, tmp_path / "unbroken", preset="paper", epochs=3, milestones=1, **given)
+    run = tmp_path / "run"
+    models.train(data, run, preset="paper", epochs=1, milestones=1, **given)
+    state = torch.load(run / "checkpoint.pt")
+    for added in (
+        "started_in_version",
+        "freeze_norms",
+        "object_values",
+        "ignore_values",
+        "validation",
+    ):
+        del state["settings"][added]
+    state["settings"]["weights"] = start.name
+    torch.save(state | {"version": 1}, run / "checkpoint.pt")
+    (data / "ImageSets/2017/val.txt").write_text("dog")
+
+    for epochs in (2, 3):  # The second time, it is in the current format.
+        weights = models.train(data, run, epochs=epochs, milestones=1, **given)
+    assert weights.read_bytes() == (tmp_path / "unbroken/weights.safetensors").read_bytes()
+    assert torch.load(run / "checkpoint.pt")["version"] == 2

@@ -1,18 +1,26 @@
 import csv
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
-from pdconv.models.evaluation.metrics import measure, scores
+from pdconv.models.evaluation import metrics
+from pdconv.models.evaluation.metrics import measure
+from pdconv.models.evaluation.scores import SCORES, measures_for, scores
+from pdconv.models.media.masks import Mask
 
 from pdconv import models
 
 from ...support.commands import contents, launch, pixels, save, scene
 
 MASK = scene()[1]
+
+
+def all_scores(prediction, mask):
+    return scores(measure(prediction, Mask(mask, None), measures_for(SCORES)), SCORES)
 
 
 def test_the_installed_command_gives_the_published_values(data):
@@ -39,7 +47,7 @@ def test_the_installed_command_gives_the_published_values(data):
 @example(np.zeros((3, 3), bool), 0)
 def test_every_mask_has_finite_scores(truth, seed):
     prediction = np.random.default_rng(seed).integers(0, 256, truth.shape, np.uint8)
-    for name, score in scores(measure(prediction, truth * np.uint8(255))).items():
+    for name, score in all_scores(prediction, truth * np.uint8(255)).items():
         # By its definition, the E-measure of N pixels reaches N / (N - 1).
         assert 0 <= score <= (2 if name.endswith("_e") else 1 + 1e-9), name
 
@@ -47,12 +55,13 @@ def test_every_mask_has_finite_scores(truth, seed):
 def test_a_perfect_map_of_an_object_in_the_last_row_scores_one():
     mask = np.zeros((8, 8), np.uint8)
     mask[-1, 2:5] = 255
-    assert scores(measure(mask, mask))["s_measure"] == pytest.approx(1)
+    assert all_scores(mask, mask)["s_measure"] == pytest.approx(1)
 
 
-def test_a_mask_of_zeros_and_ones_is_not_empty(tmp_path, succeeds):
+@pytest.mark.parametrize("level", [1, 2, 38, 128])
+def test_a_dim_mask_is_not_empty(tmp_path, succeeds, level):
     save(tmp_path / "maps/a.png", MASK)
-    save(tmp_path / "masks/a.png", MASK // 255)
+    save(tmp_path / "masks/a.png", MASK // 255 * level)
     lines = succeeds("evaluate", tmp_path / "maps", tmp_path / "masks").out.splitlines()
     table = dict(line.split() for line in lines)
     assert (table["mae"], table["max_f"], table["images"]) == ("0.0000", "1.0000", "1")
@@ -122,3 +131,81 @@ def test_reports_never_replace_an_input(tmp_path, folders, fails):
     assert "must end in .csv" in fails("evaluate", *folders, "--per-image", folders[0] / "b.png")
     assert "No such file" in fails("evaluate", folders[0], tmp_path / "gone")
     assert contents(tmp_path) == before
+
+
+def test_only_the_metrics_asked_for_are_computed(tmp_path, folders, succeeds, fails, monkeypatch):
+    everything = models.evaluate(*folders)
+    for name in SCORES:
+        assert models.evaluate(*folders, metrics=name) == {name: everything[name], "images": 3}
+    for slow in ("WeightedFmeasure", "Emeasure"):
+        monkeypatch.setattr(metrics.sod, slow, Mock(side_effect=AssertionError))
+    reports = ("--per-image", tmp_path / "a.csv", "--plot", tmp_path / "a.svg")
+    printed = succeeds("evaluate", *folders, "--metrics", "mae", "s_measure", *reports)
+    assert printed.out.split()[::2] == ["mae", "s_measure", "images"]
+    assert (tmp_path / "a.csv").read_text().startswith('"image","mae","s_measure"\n')
+    assert "invalid choice" in fails("evaluate", *folders, "--metrics", "dice")
+
+
+def test_ignored_pixels_count_for_nothing(tmp_path, succeeds, fails):
+    labels = MASK // 255
+    labels[-6:] = 255
+    save(tmp_path / "masks/a.png", labels)
+    save(tmp_path / "masks/void.png", labels | 255)
+    results = []
+    for level in (0, 255):
+        for name in ("a", "void"):
+            save(tmp_path / f"maps/{name}.png", np.where(labels == 255, level, MASK // 2))
+        folders = (tmp_path / "maps", tmp_path / "masks")
+        printed = succeeds("evaluate", *folders, "--ignore-values", 255, "--json")
+        results.append(json.loads(printed.out))
+    assert results[0] == results[1] and "left out 1 mask" in printed.err
+    assert [results[0][key] for key in ("mae", "max_f", "s_measure", "images")] == pytest.approx(
+        [0, 1, 1, 1]
+    )
+    assert "--ignore-values" in fails("evaluate", *folders, "-q")
+
+
+def test_a_set_without_an_object_is_an_error_and_a_lone_frame_is_scored(folders, fails):
+    for mask in folders[1].iterdir():
+        save(mask, 0 * MASK)
+    assert "no mask has an object" in fails("evaluate", *folders, "-q")
+    for name in "bc":
+        (folders[1] / f"{name}.png").unlink()
+    with pytest.warns(models.Notice, match="has no object"):
+        assert models.evaluate(*folders)["images"] == 1
+
+
+@pytest.mark.parametrize("form", [255, 4095, 65535, "cut-out"])
+def test_every_form_of_map_scores_the_same(folders, form):
+    ramp = np.arange(56, dtype=np.uint8) * 2
+    maps = {"=1+1": MASK // 2 + ramp, "b": 0 * MASK + 200, "c": MASK}
+    for name, levels in maps.items():
+        save(folders[0] / f"{name}.png", levels)
+    expected = models.evaluate(*folders)
+    for name, levels in maps.items():
+        if form == "cut-out":
+            save(folders[0] / f"{name}.png", np.dstack([scene(4)[0], levels]))
+        else:
+            save(folders[0] / f"{name}.png", np.rint(levels * (form / 255)).astype(np.uint16))
+    assert models.evaluate(*folders) == expected
+
+
+def test_our_maps_never_stand_in_for_the_masks(tmp_path, tiny_weights):
+    save(tmp_path / "a.jpg", scene(3)[0])
+    save(tmp_path / "masks/a.bmp", MASK)
+    folders = (tmp_path / "maps", tmp_path / "masks")
+    models.predict(tmp_path / "a.jpg", folders[0], weights=tiny_weights)
+    expected = models.evaluate(*folders)
+    models.predict(tmp_path / "a.jpg", folders[1], weights=tiny_weights)
+    with pytest.warns(models.Notice, match="skipped 1 file: 1 .png from pdconv predict"):
+        assert models.evaluate(*folders) == expected
+    with pytest.warns(models.Notice, match="in the right order"):
+        models.evaluate(folders[0], folders[0])
+
+
+def test_splits_are_not_pooled(tmp_path, fails):
+    for name in ("maps/train", "maps/test", "masks/train", "masks/test"):
+        save(tmp_path / name / "a.png", MASK)
+    assert "several splits (test, train)" in fails(
+        "evaluate", tmp_path / "maps", tmp_path / "masks"
+    )

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from pdconv.models.media.video import open_video
+from pdconv.models.media.video_colours import VideoColours
 
 from pdconv import models
 
@@ -14,14 +15,16 @@ from ...support.commands import contents, distance, launch, names_in, save, scen
 PHOTOS = [scene(seed)[0] for seed in range(6)]
 
 
-def write(path, photos, *, milliseconds=None, rotation=0, aspect=None, **muxer_options):
+def write(
+    path, photos, *, milliseconds=None, rotation=0, mirror=False, aspect=None, **muxer_options
+):
     path.parent.mkdir(exist_ok=True)
     with av.open(str(path), "w", options=muxer_options) as container:
         stream = container.add_stream("libx264", 10, {"crf": "1"}, pix_fmt="yuv444p")
         stream.height, stream.width = photos[0].shape[:2]
         stream.codec_context.time_base = Fraction(1, 1000)
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or mirror:
+            stream.set_display_rotation(rotation, hflip=mirror)
         if aspect:
             stream.codec_context.sample_aspect_ratio = aspect
         for index, photo in enumerate(photos):
@@ -151,3 +154,81 @@ def test_only_videos_need_the_video_extra(tmp_path, succeeds, fails, tiny_weight
     common = ("-o", tmp_path / "out", "--weights", tiny_weights)
     assert "pdconv[video]" in fails("predict", source, *common)
     succeeds("predict", save(tmp_path / "a.jpg", PHOTOS[0]), *common)
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+@pytest.mark.parametrize("turns", range(4))
+def test_all_eight_orientations_come_out_upright(tmp_path, turns, mirror):
+    # A player turns the stored frame anticlockwise, and then mirrors it.
+    stored = np.rot90(PHOTOS[0][:, ::-1] if mirror else PHOTOS[0], -turns)
+    source = write(tmp_path / "a.mov", [stored], rotation=90 * turns, mirror=mirror)
+    with open_video(source) as video:
+        (frame,) = video
+    assert distance(frame.pixels, PHOTOS[0]) < 2
+
+
+def encode(path, pictures, codec, layout, colours=None, **options):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, 10, options, pix_fmt=layout)
+        stream.height, stream.width = pictures[0].shape[:2]
+        for picture in pictures:
+            frame = av.VideoFrame.from_ndarray(
+                picture, "rgba" if picture.shape[2] == 4 else "rgb24"
+            )
+            for target in (frame, stream.codec_context) if colours else ():
+                if target is frame or not target.is_open:
+                    colours.tag(target)
+            container.mux(stream.encode(frame.reformat(format=layout)))
+        container.mux(stream.encode())
+    return path
+
+
+def as_hlg(photo):
+    """By ITU-R BT.2100 and BT.2408: the signal that shows the photo with its white at 203 nits."""
+    to_bt2020 = np.array([[0.627, 0.329, 0.043], [0.069, 0.920, 0.011], [0.016, 0.088, 0.896]])
+    shown = np.maximum(0.203 * (photo / 255) ** 2.4 @ to_bt2020.T, 1e-9)
+    light = shown * (shown @ [[0.2627], [0.678], [0.0593]]) ** (-1 / 6)
+    bright = 0.17883277 * np.log(np.maximum(12 * light - 0.28466892, 1e-9)) + 0.55991073
+    return np.rint(255 * np.where(light <= 1 / 12, np.sqrt(3 * light), bright)).astype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    "colours", [VideoColours(9, 9, 18), VideoColours(1, 12, 1), VideoColours(2, 2, 2)]
+)
+def test_outputs_look_like_their_input(tmp_path, tiny_weights, monkeypatch, colours):
+    stored = np.stack([as_hlg(photo) if colours.is_hdr else photo for photo in PHOTOS])
+    source = encode(tmp_path / "a.mov", stored, "libx264", "yuv444p10le", colours, crf="1")
+    seen = []
+    levels = models.Predictor._levels
+    monkeypatch.setattr(models.Predictor, "_levels", lambda *a: seen.append(a[1]) or levels(*a))
+    grey, overlay, cutout = models.predict(
+        source, tmp_path / "out", weights=tiny_weights, overlay=True, cutout=True
+    )
+
+    def tags(path):
+        with av.open(str(path)) as container:
+            return VideoColours.of(next(container.decode(video=0)))
+
+    assert tags(source) == tags(overlay) == colours
+    assert tags(cutout)[1:] == colours[1:] and not tags(grey).is_hdr
+    maps = read(grey)[..., 0]
+    assert distance(read(overlay)[maps < 5], stored[maps < 5]) < 3
+    assert distance(read(cutout)[maps > 50], stored[maps > 50]) < 2
+    predictor = models.Predictor(models.load(tiny_weights))
+    ordinary = torch.cat([predictor.reduce(photo) for photo in PHOTOS])
+    assert distance(torch.cat(seen).numpy(), ordinary.numpy()) < 3
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "layout"),
+    [("a.mov", "prores_ks", "yuva444p10le"), ("a.webm", "libvpx-vp9", "yuva420p")],
+)
+def test_a_videos_transparency_is_respected(tmp_path, tiny_weights, name, codec, layout):
+    photo, shape = scene()
+    hidden = np.dstack([photo, 255 - shape])  # The bright box is there, but cannot be seen.
+    source = encode(tmp_path / name, [hidden] * 2, codec, layout)
+    options = {"weights": tiny_weights, "overlay": True, "cutout": True}
+    grey, overlay, cutout = models.predict(source, tmp_path / "out", **options)
+    assert read(grey)[:, shape > 0].mean() < 5
+    assert read(cutout, "rgba")[:, shape > 0, 3].mean() < 5
+    assert read(overlay)[:, shape > 0].mean() > 245

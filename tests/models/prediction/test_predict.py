@@ -1,9 +1,15 @@
 import json
+import signal
+import sys
+import warnings
+import weakref
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from pdconv.models import memory
+from pdconv.models.prediction import photos
 from pdconv.models.prediction import predictor as predictor_module
 from PIL import Image, ImageCms
 from torch import nn
@@ -17,6 +23,7 @@ from ...support.commands import (
     names_in,
     pixels,
     save,
+    save_heic,
     scene,
     thread_count,
 )
@@ -53,7 +60,7 @@ def test_the_installed_command_takes_every_kind_of_file(tmp_path, tiny_weights):
     save(folder / "other.png", scene(2)[0])
     same_as = {
         save(folder / "turned.png", np.rot90(photo), exif=turned): "clean",
-        save(folder / "alpha.png", np.dstack([photo, mask])): "clean",
+        save(folder / "alpha.png", np.dstack([photo, mask | 255])): "clean",
         save(folder / "cmyk.tif", colour.convert("CMYK")): "clean",
         save(folder / "lossless.webp", photo, lossless=True): "clean",
         save(folder / "UPPER.PNG", photo): "clean",
@@ -78,6 +85,7 @@ def test_the_installed_command_takes_every_kind_of_file(tmp_path, tiny_weights):
     errors = [line for line in result.stderr.splitlines() if "error" in line]
     assert len(errors) == 2 and "broken.jpg" in errors[0] and "1 of 20 inputs failed" in errors[1]
     assert len(names_in(out)) == 19
+    assert "pdconv: warning: skipped 1 file: 1 .txt" in result.stderr
     clean = pixels(out / "clean.png")
     assert clean.dtype == np.uint8 and distance(clean, pixels(out / "other.png")) > 10
     for source, twin in same_as.items():
@@ -320,3 +328,111 @@ def test_faulty_weights_give_an_error_and_no_map():
     nn.init.constant_(list(network.parameters())[-1], torch.nan)
     with pytest.raises(FloatingPointError, match="not a number"):
         models.Predictor(network)(scene()[0])
+
+
+def test_heic_is_read_and_what_is_skipped_is_counted(tmp_path, predict):
+    photo = scene(1, 64, 96)[0]
+    save(tmp_path / "in/clean.png", photo)
+    save_heic(tmp_path / "in/IMG_1.HEIC", photo, code_points=(12, 13))
+    for name in ("a.DNG", "b.dng", "IMG_1.AAE", "README"):
+        (tmp_path / "in" / name).touch()
+    printed = predict(tmp_path / "in", "-o", tmp_path / "out", "--cutout", "-q")
+    assert printed.err == "pdconv: warning: skipped 4 files: 2 .dng, 1 .aae, 1 without a suffix\n"
+    assert distance(pixels(tmp_path / "out/IMG_1.png"), pixels(tmp_path / "out/clean.png")) < 3
+    assert b"cICP\x0c\x0d\0\1" in (tmp_path / "out/IMG_1.cutout.png").read_bytes()  # Display P3
+
+
+def test_an_earlier_runs_maps_are_not_photos(tmp_path, predict):
+    save(tmp_path / "in/a.jpg", scene()[0])
+    predict(tmp_path / "in", "-o", tmp_path / "in")
+    assert "1 .png from pdconv predict" in predict(tmp_path / "in", "-o", tmp_path / "out").err
+    predict(tmp_path / "out", "-o", tmp_path / "again")  # Here they are all that can be meant.
+    assert names_in(tmp_path / "out") == names_in(tmp_path / "again") == ["a.png"]
+
+
+@pytest.mark.parametrize("ink", [0, 255])
+def test_artwork_on_a_transparent_ground_is_cut_out(tmp_path, ink):
+    shape = np.hypot(*np.mgrid[-48:48, -48:48]) < 26
+    for name, hidden in {"plain": ink, "noisy": scene(2, 96, 96)[0]}.items():
+        colours = np.where(shape[..., None], np.full(3, ink), hidden)
+        save(tmp_path / f"in/{name}.png", np.dstack([colours, 255 * shape]).astype(np.uint8))
+    models.predict(tmp_path / "in", tmp_path / "out", cutout=True, overlay=True)
+    assert pixels(tmp_path / "out/plain.cutout.png")[shape, 3].mean() > 230
+    for kind in ("", ".cutout", ".overlay"):
+        plain = pixels(tmp_path / f"out/plain{kind}.png")
+        assert np.array_equal(plain, pixels(tmp_path / f"out/noisy{kind}.png"))
+        assert not plain[~shape].any()
+
+
+def test_a_size_far_from_the_trained_one_gets_a_warning(tmp_path, predict):
+    arguments = (save(tmp_path / "a.jpg", scene()[0]), "-o", tmp_path / "out", "-q", "--size")
+    for size in (16, 96):
+        assert "warning: these weights were trained at size 32" in predict(*arguments, size).err
+    assert not predict(*arguments, 40).err
+    with warnings.catch_warnings(action="error", category=models.Notice):
+        models.Predictor(models.create("pidinet-tiny"), size=512)  # It has no size of its own.
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_large_photos_wait_on_the_disk_and_not_in_memory(
+    tmp_path, tiny_weights, monkeypatch, threads
+):
+    for seed in range(20):
+        save(tmp_path / f"in/{seed}.png", scene(seed)[0])
+    options = {"weights": tiny_weights, "cutout": True}
+    expected = models.predict(tmp_path / "in", tmp_path / "roomy", **options)
+    monkeypatch.setattr(memory, "QUEUE_BYTES", 40 * 56 * 4)
+    monkeypatch.setattr(photos, "KEPT_BYTES", 0)
+    read_image = photos.read_image
+    handed_out = []
+    alive = []
+
+    def watched(path):
+        photo = read_image(path)
+        handed_out.append(weakref.ref(photo))
+        alive.append(sum(photo() is not None for photo in handed_out))
+        return photo
+
+    monkeypatch.setattr(photos, "read_image", watched)
+    with thread_count(threads):
+        written = models.predict(tmp_path / "in", tmp_path / "tight", **options)
+    assert max(alive) <= 2
+    assert all(distance(pixels(a), pixels(b)) < 0.1 for a, b in zip(expected, written, strict=True))
+
+
+def test_running_out_of_memory_names_the_file(tmp_path, tiny_weights, monkeypatch):
+    sources = [save(tmp_path / f"{side}.jpg", scene(0, side, side)[0]) for side in (20, 90, 30)]
+    resize = predictor_module.resize
+
+    def greedy(pixels, height, width):
+        return (
+            torch.empty(2**60, dtype=torch.uint8) if height == 90 else resize(pixels, height, width)
+        )
+
+    monkeypatch.setattr(predictor_module, "resize", greedy)
+    with pytest.raises(ExceptionGroup, match="1 of 3") as raised:
+        models.predict(sources, tmp_path / "out", weights=tiny_weights, device="cpu")
+    assert raised.group_contains(MemoryError, match=r"90\.jpg: ran out of memory")
+    assert names_in(tmp_path / "out") == ["20.png", "30.png"]
+    monkeypatch.setattr(predictor_module, "frame_logits", lambda *_: np.empty(2**60, np.uint8))
+    with pytest.raises(MemoryError, match=r"pass over .*20\.jpg: ran out of memory"):
+        models.predict(sources[0], tmp_path / "out", weights=tiny_weights)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_run_leaves_no_part_files_for_good(tmp_path, tiny_weights, predict, stop):
+    source = save(tmp_path / "a.jpg", scene()[0])
+    stopped_while_writing = (
+        "import os, sys, time; from PIL import Image; from pdconv.models.cli import main\n"
+        "def save(image, path, *_, **__):\n"
+        f"    path.write_text('half'); os.kill(os.getpid(), {stop})\n"
+        "    time.sleep(0.2); raise OSError\n"
+        "Image.Image.save = save; sys.exit(main())"
+    )
+    arguments = (source, "-o", tmp_path / "out")
+    program = (sys.executable, "-c", stopped_while_writing)
+    result = launch("predict", *arguments, "--weights", tiny_weights, program=program)
+    assert result.returncode == (-stop if stop == signal.SIGKILL else 128 + stop)
+    assert len(names_in(tmp_path / "out")) == (stop == signal.SIGKILL)
+    predict(*arguments)
+    assert names_in(tmp_path / "out") == ["a.png"]

@@ -3,14 +3,37 @@ import os
 import numpy as np
 import pytest
 import torch
+from pdconv.models.media.listing import Skipped
 from pdconv.models.training.batches import Batches
-from pdconv.models.training.datasets import Pair, find_shots, hold_out
+from pdconv.models.training.datasets import Pair, hold_out
 from pdconv.models.training.recipes import Recipe
+from pdconv.models.training.selection import choose_splits
 from pdconv.models.training.squares import CachedSquares, Squares
+
+from pdconv import models
 
 from ...support.commands import save, scene, write_pairs
 
 CPU = torch.device("cpu")
+
+
+def find_splits(*roots, train_on=("train",), image_set=None):
+    """The shots for training and for validation."""
+    sets = choose_splits(roots, train_on, True, image_set, Skipped())
+    return [
+        [shot for data_set in sets for part in getattr(data_set, use) for shot in part.shots]
+        for use in ("training", "validation")
+    ]
+
+
+def find_shots(root, **options):
+    return find_splits(root, **options)[0]
+
+
+def write_lists(folder, **lists):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in lists.items():
+        (folder / f"{name}.txt").write_text(text)
 
 
 def stems(shots):
@@ -26,6 +49,7 @@ def stems(shots):
         ("RGB", "GT"),
         ("images", "masks"),
         ("Imgs", "GT"),
+        ("im", "gt"),
     ],
 )
 def test_layouts_of_stills(tmp_path, images, masks):
@@ -72,10 +96,10 @@ def test_davis_trains_on_its_training_split_at_one_resolution(tmp_path, edition,
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"big cat\nDog\n", "line 2: there is no labelled video 'Dog'"),
-        (b"big cat, dog\n", "line 1: there is no labelled video 'big cat, dog'"),
+        (b"big cat\nDog\n", "line 2: there is no labelled photo or video 'Dog'"),
+        (b"big cat, dog\n", "line 1: there is no labelled photo or video 'big cat, dog'"),
         ("dog\n".encode("utf-16"), "is not UTF-8"),
-        (b"\n", "names no video"),
+        (b"\n", "names no photo or video"),
     ],
 )
 def test_a_training_list_never_drops_a_video_in_silence(tmp_path, content, message):
@@ -95,12 +119,119 @@ def test_davis_at_full_resolution_follows_its_training_split(tmp_path):
     assert [shot[0].image.parent.name for shot in find_shots(tmp_path)] == ["cat"]
 
 
-@pytest.mark.parametrize("nested", [True, False])
-def test_a_test_set_beside_the_training_set_is_not_swept_in(tmp_path, nested):
-    for name in ("DUTS-TR", "DUTS-TE"):
-        folder = tmp_path / name if nested else tmp_path
-        write_pairs(folder / f"{name}-Image", folder / f"{name}-Mask", "a")
-    with pytest.raises(ValueError, match="several data sets"):
+@pytest.mark.parametrize(
+    ("images", "masks", "names"),
+    [
+        ("images/{}", "masks/{}", ("train", "val", "test")),
+        ("{}/images", "{}/masks", ("Training", "valid", "TEST")),
+        ("{}/Imgs", "{}/GT", ("TrainDataset", "Validation Set", "test_data")),
+        ("set/images/{}", "set/annotations/{}", ("train2017", "val2017", "test2017")),
+        ("{}_images", "{}_masks", ("train", "val", "test")),
+        ("images_{}", "gt_{}", ("train", "dev", "test")),
+        ("DUTS-{}-Image", "DUTS-{}-Mask", ("TR", "VD", "TE")),
+        ("DUTS-{0}/DUTS-{0}-Image", "DUTS-{0}/DUTS-{0}-Mask", ("TR", "VD", "TE")),
+        ("DIS-{}/im", "DIS-{}/gt", ("TR", "VD", "TE1")),
+    ],
+)
+def test_splits_of_stills_however_they_are_nested(tmp_path, images, masks, names):
+    for name, files in zip(names, ("ab", "cd", "ef"), strict=True):
+        write_pairs(tmp_path / images.format(name), tmp_path / masks.format(name), files)
+    (tmp_path / masks.format(names[2]) / "e.png").unlink()  # What is not used need not be whole.
+    assert list(map(stems, find_splits(tmp_path))) == [[["a"], ["b"]], [["c"], ["d"]]]
+
+
+@pytest.mark.parametrize(
+    ("images", "masks"),
+    [
+        ("images/{split}/{video}", "masks/{split}/{video}"),
+        ("images/{video}/{split}", "masks/{video}/{split}"),
+        ("{split}/JPEGImages/{video}", "{split}/Annotations/{video}"),
+        ("{split}/{video}/Imgs", "{split}/{video}/GT_object_level"),
+        ("images/{split}_{number}", "masks/{split}_{number}"),
+    ],
+)
+def test_splits_of_videos_however_they_are_nested(tmp_path, images, masks):
+    for split, frames in {"train": "12", "val": "34", "test": "56"}.items():
+        for number, video in enumerate(("cat", "dog")):
+            names = {"split": split, "video": video, "number": number}
+            write_pairs(tmp_path / images.format(**names), tmp_path / masks.format(**names), frames)
+    assert list(map(stems, find_splits(tmp_path))) == [[["1", "2"]] * 2, [["3", "4"]] * 2]
+
+
+def test_a_video_may_be_of_a_train(tmp_path):
+    for video in ("train", "crash", "test-drive"):
+        write_pairs(tmp_path / "images" / video, tmp_path / "masks" / video, "12")
+    assert stems(find_shots(tmp_path)) == [["1", "2"]] * 3
+
+
+def test_splits_that_are_named_one_by_one(tmp_path):
+    for split in ("train", "trainval", "val", "test"):
+        write_pairs(tmp_path / split / "images", tmp_path / split / "masks", [split])
+    roots = [tmp_path / split for split in ("test", "train", "val")]
+    for given in (roots, [tmp_path]):
+        assert list(map(stems, find_splits(*given))) == [[["train"]], [["val"]]]
+        both = find_splits(*given, train_on=["train", "val"])
+        assert list(map(stems, both)) == [[["train"], ["val"]], []]
+    with pytest.warns(models.Notice, match="its name says that it is test data"):
+        assert stems(find_shots(tmp_path / "test")) == [["test"]]
+
+
+def test_test_data_alone_is_refused(tmp_path):
+    write_pairs(tmp_path / "images/test", tmp_path / "masks/test", "a")
+    with pytest.raises(ValueError, match=r"nothing to train on, only .*test \(test\); --train-on"):
+        find_shots(tmp_path)
+
+
+@pytest.mark.parametrize("names", [("ECSSD", "HKU-IS"), ("DUTS-TR", "DUTS-TE", "ECSSD")])
+def test_an_unnamed_set_beside_the_training_set_is_not_swept_in(tmp_path, names):
+    for name in names:
+        write_pairs(tmp_path / name / "images", tmp_path / name / "masks", "a")
+    with pytest.raises(ValueError, match=r"several data sets.*ECSSD"):
+        find_shots(tmp_path)
+
+
+@pytest.mark.parametrize("folder", ["ImageSets", "ImageSets/Main", "imagesets/a/b", "splits", "."])
+@pytest.mark.parametrize("line", ["{}", "{}.jpg", "images/{0}.jpg masks/{0}.png"])
+def test_lists_of_stills_in_any_folder(tmp_path, folder, line):
+    write_pairs(tmp_path / "images", tmp_path / "masks", ["a 1.5", "b", "c", "d"])
+    save(tmp_path / "images/unlabelled.jpg", scene()[0])
+    lists = {"train": line.format("a 1.5"), "val": line.format("b"), "test": "c\nabsent"}
+    write_lists(tmp_path / folder, trainval="a 1.5\nb", **lists)
+    assert list(map(stems, find_splits(tmp_path))) == [[["a 1.5"]], [["b"]]]
+
+
+def test_lists_that_leave_doubt_are_refused(tmp_path):
+    write_pairs(tmp_path / "images", tmp_path / "masks", "abc")
+    write_lists(tmp_path / "ImageSets/fold1", train="a", test="a")
+    write_lists(tmp_path / "ImageSets/fold2", train="b")
+    write_lists(tmp_path / "ImageSets/typo", test="C")
+    write_lists(tmp_path / "ImageSets/rest", test="c")
+    for image_set, message in {
+        None: "several ways .*: give --image-set",
+        "fold1": "both list a",
+        "typo": "line 1: there is no labelled photo or video 'C'",
+        "fold9": "no image set 'fold9'",
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            find_shots(tmp_path, image_set=image_set)
+    assert stems(find_shots(tmp_path, image_set="fold2")) == [["b"]]
+    assert stems(find_shots(tmp_path, image_set="rest")) == [["a"], ["b"]]
+
+
+def test_a_list_of_frames_leaves_out_the_rest_of_their_folder(tmp_path):
+    for video in ("cat", "dog"):
+        write_pairs(tmp_path / video / "Imgs", tmp_path / video / "GT", "123")
+    write_lists(tmp_path / "ImageSets", train="cat/Imgs/1.jpg\ncat/Imgs/2.jpg", val="dog")
+    assert list(map(stems, find_splits(tmp_path))) == [[["1", "2"]], [["1", "2", "3"]]]
+
+
+def test_what_predict_wrote_is_no_photo(tmp_path, tiny_weights):
+    write_pairs(tmp_path / "images", tmp_path / "masks", "ab")
+    before = find_shots(tmp_path)
+    models.predict(tmp_path / "images", tmp_path / "images", weights=tiny_weights, cutout=True)
+    assert find_shots(tmp_path) == before
+    save(tmp_path / "images/a.png", scene()[1])  # Another program's map.
+    with pytest.raises(ValueError, match=r"share one: .*a\.jpg, .*a\.png"):
         find_shots(tmp_path)
 
 
@@ -168,7 +299,7 @@ def test_augmentation_moves_photo_and_mask_together(tmp_path):
     mask = scene()[1]
     pair = Pair(save(tmp_path / "a.png", np.dstack([mask] * 3)), save(tmp_path / "b.png", mask))
     recipe = Recipe(batch_size=8, size=32, crop=0.2, jitter=0.2)
-    images, masks = Batches([(pair,)], Squares(40), recipe, 1)[0].unpack(CPU)
+    images, masks, _ = Batches([(pair,)], Squares(40), recipe, 1)[0].unpack(CPU)
     assert ((images[:, 1:2] > 0.45) != (masks > 0.5)).float().mean() < 0.02
     assert len(masks.unique(dim=0)) == 8
     assert 0 < (images - masks).abs().mean() < 0.2

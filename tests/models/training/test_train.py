@@ -4,18 +4,21 @@ import subprocess
 import sys
 import threading
 import time
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from filelock import FileLock
 from pdconv.models.cli import main
+from pdconv.models.files import UNFINISHED
 from pdconv.models.networks.imagenet import TimmBackbone
 from pdconv.models.runtime import frame_logits
 from pdconv.models.training import checkpoints, losses
 from pdconv.models.training.checkpoints import exclusive_use
-from pdconv.models.training.datasets import find_shots
+from pdconv.models.training.datasets import Pair
 from pdconv.models.training.learner import Learner
+from pdconv.models.training.recipes import FINE_TUNE
 from pdconv.models.training.squares import Squares
 from pdconv.models.training.stage import Stage
 from pdconv.models.training.world import World
@@ -29,6 +32,8 @@ from ...support.commands import (
     contents,
     curve,
     launch,
+    pixels,
+    save,
     thread_count,
     write_pairs,
 )
@@ -195,7 +200,8 @@ def test_averaged_weights_get_their_own_norm_statistics(tmp_path, stills):
     last = checkpoint(tmp_path / "run")["network"]
     assert all(not value.equal(last[key]) for key, value in network.named_parameters())
 
-    squares = [torch.from_numpy(Squares(64)[pair]) for (pair,) in find_shots(stills)]
+    pairs = [Pair(stills / f"images/{n}.jpg", stills / f"masks/{n}.png") for n in range(10)]
+    squares = [torch.from_numpy(Squares(64)[pair]) for pair in pairs]
     images = torch.stack(squares).permute(0, 3, 1, 2)[:, :3] / 255
     with torch.no_grad():
         stored, actual = (
@@ -245,8 +251,8 @@ def test_an_imagenet_backbone_goes_through_both_stages(tmp_path, stills, monkeyp
 
 
 def test_a_run_waits_for_a_killed_ones_loaders_and_clears_its_leftovers(tmp_path):
-    leftover = tmp_path / f".{'0' * 32}.safetensors"
-    leftover.touch()
+    leftover = tmp_path / f"{UNFINISHED}0.safetensors"
+    leftover.write_text("half")
     lock = FileLock(tmp_path / ".pdconv.lock", thread_local=False)
     lock.acquire()
     threading.Timer(0.2, lock.release).start()
@@ -312,3 +318,128 @@ def test_each_network_overfits_real_frames(data, tmp_path, succeeds, name, recip
     succeeds("predict", tmp_path / "data/images", "-o", tmp_path / "maps", *trained)
     printed = succeeds("evaluate", tmp_path / "maps", tmp_path / "data/masks", "--json")
     assert json.loads(printed.out)["mae"] < 0.05
+
+
+ONE_EPOCH = ("--epochs", 1, "--scales", 1)
+
+
+def test_it_says_what_it_found_and_never_reads_the_test_split(tmp_path, succeeds):
+    data = tmp_path / "data"
+    for split, count in {"train": 5, "val": 3, "test": 2}.items():
+        write_pairs(data / "images" / split, data / "masks" / split, range(count))
+    (data / "images/test/0.jpg").write_bytes(b"")
+    (data / "images/train/Thumbs.db").touch()
+    train = ("train", "--data", data, *TINY, *ONE_EPOCH, "-o")
+    lines = succeeds(*train, tmp_path / "run").err.splitlines()
+    assert [line for line in lines if line.startswith(("found", "training"))] == [
+        f"found 5 stills in {data}/images/train (train): for training",
+        f"found 3 stills in {data}/images/val (val): for validation",
+        f"found 2 stills in {data}/images/test (test): not used",
+        "training on 5 stills; holding out 3 stills",
+    ]
+    assert lines[-1] == "pdconv: warning: skipped 1 file: 1 .db"
+    printed = succeeds(*train, tmp_path / "share", "--held-out", 0.2)
+    assert "training on 4 stills; holding out 1 still" in printed.err
+
+
+def test_masks_train_alike_however_they_are_coded(tmp_path, stills, succeeds, fails):
+    def train(run):
+        return ("train", "--data", stills, *TINY, *ONE_EPOCH, "-q", "-o", tmp_path / run)
+
+    masks = {path: pixels(path) for path in (stills / "masks").iterdir()}
+    succeeds(*train("white"))
+    for path, mask in masks.items():
+        save(path, mask // 255 * 38)
+    succeeds(*train("grey"))
+    for level, (path, mask) in enumerate(masks.items(), 1):
+        save(path, mask // 255 * level)
+    assert "--object-values" in fails(*train("numbered"))
+    succeeds(*train("numbered"), "--object-values", "1-254")
+    assert (
+        weights(tmp_path / "white") == weights(tmp_path / "grey") == weights(tmp_path / "numbered")
+    )
+    assert "object_values was" in fails(*train("numbered"), "--object-values", 1)
+    for path, mask in masks.items():
+        save(path, 0 * mask)
+    assert "no mask has an object" in fails(*train("empty"))
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_ignored_pixels_get_no_gradient(tmp_path, stills, monkeypatch, cache):
+    for path in (stills / "masks").iterdir():
+        labels = pixels(path) // 255
+        labels[20:] = 255
+        save(path, labels)
+    gradients = []
+    forward = Learner._forward
+
+    def watched(*arguments):
+        logits = forward(*arguments)
+        if logits.requires_grad:
+            logits.register_hook(gradients.append)
+        return logits
+
+    monkeypatch.setattr(Learner, "_forward", watched)
+    recipe = {"size": 32, "scales": 1, "epochs": 1, "batch_size": 10, "loss": tuple(losses.LOSSES)}
+    models.train(
+        stills, tmp_path / "run", ignore_values=255, cache=cache, options={"width": 0.1}, **recipe
+    )
+    (gradient,) = gradients
+    assert gradient[:, :, :14].all() and not gradient[:, :, 18:].any()
+
+
+def test_a_whole_network_is_fine_tuned_at_its_size(tmp_path, stills, succeeds, tiny_weights):
+    train = ("train", "--data", stills, "--weights", tiny_weights, "--epochs", 1, "-o")
+    printed = succeeds(*train, tmp_path / "run")
+    settings = checkpoint(tmp_path / "run")["settings"]
+    assert (settings["size"], settings["lr"]) == (32, FINE_TUNE.lr)
+    assert "at the start, held-out loss" in printed.err
+    assert list(curve(tmp_path / "run", "validation/mae")) == [0, 2]
+    start = models.load(tiny_weights).state_dict()
+    tuned = models.load(tmp_path / "run/weights.safetensors").state_dict()
+    moved = {key for key in start if not start[key].equal(tuned[key])}
+    assert moved and not any("running" in key for key in moved)
+
+    harmful = succeeds(*train, tmp_path / "harmed", "--lr", 0.03, "-q")
+    assert harmful.err.startswith("pdconv: warning: the run ended worse than it started")
+    assert "nothing is held out" in succeeds(*train, tmp_path / "blind", "--held-out", 0, "-q").err
+
+
+def test_a_run_that_improves_gets_no_warning(tmp_path, stills, succeeds):
+    network = models.create("sdnet", width=0.1)
+    network.preprocessing = models.Preprocessing(32)
+    models.save(network, tmp_path / "poor.safetensors")
+    start = ("--weights", tmp_path / "poor.safetensors", "--lr", 1e-2, "--validate-every", 99)
+    assert not succeeds("train", "--data", stills, *start, "-q", "-o", tmp_path / "run").err
+
+
+def test_fine_tuning_keeps_a_clips_length_and_pidinets_own_size(
+    tmp_path, stills, video_weights, fails, monkeypatch
+):
+    stages = []
+    monkeypatch.setattr(Stage, "run", lambda stage, _: stages.append(stage.learner))
+    models.save(models.create("pidinet-tiny-l"), tmp_path / "edges.safetensors")
+    for start in (video_weights, tmp_path / "edges.safetensors"):
+        models.train(stills, tmp_path / "run", weights=start, progress=False)
+        assert stages.pop().network.preprocessing == models.load(start).preprocessing
+    assert "needs --weights" in fails(
+        "train", "--data", stills, "-o", tmp_path, "--preset", "fine-tune"
+    )
+
+
+def test_starting_weights_are_known_by_their_content(tmp_path, stills, succeeds, fails):
+    for seed, name in enumerate("ab"):
+        torch.manual_seed(seed)
+        (tmp_path / name).mkdir()
+        models.save(models.create("sdnet", width=0.1), tmp_path / name / "weights.safetensors")
+    train = ("train", "--data", stills, *TINY, "--epochs", 1, "-o", tmp_path / "run", "--weights")
+    succeeds(*train, tmp_path / "a/weights.safetensors")
+    assert "weights was the file" in fails(*train, tmp_path / "b/weights.safetensors", "-q")
+    renamed = shutil.move(tmp_path / "a/weights.safetensors", tmp_path / "moved.safetensors")
+    assert "resuming" in succeeds(*train, renamed).err
+
+
+def test_a_photo_too_large_for_the_memory_is_not_left_out(tmp_path, stills, fails, monkeypatch):
+    monkeypatch.setattr("pdconv.models.media.images.decode", Mock(side_effect=MemoryError))
+    line = fails("train", "--data", stills, *TINY, "-q", "-o", tmp_path / "run")
+    assert line.endswith("0.jpg: ran out of memory")
