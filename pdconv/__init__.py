@@ -3,6 +3,7 @@
 from . import functional
 from .conversion import convert
 from .folding import fold
+from .layers import yolo_guard as _yolo_guard
 from .layers.block import DiffBlock2d, Fused
 from .layers.clip import ASTDC3d, CSTDC3d, STDC3d
 from .layers.deform import DeformConv2d, ModulatedDeformConv2d
@@ -12,6 +13,8 @@ from .ops.dispatch import backend
 from .patterns import Pattern
 
 __version__ = "0.1.0"
+
+_yolo_guard.install()
 
 __all__ = [
     "APDC2d",
