@@ -2,15 +2,16 @@
 
 from . import functional
 from .conversion import convert
+from .explanation import explain
 from .folding import fold
 from .layers import yolo_guard as _yolo_guard
 from .layers.block import DiffBlock2d, Fused
 from .layers.clip import ASTDC3d, CSTDC3d, STDC3d
 from .layers.deform import DeformConv2d, ModulatedDeformConv2d
 from .layers.image import APDC2d, CPDC2d, DiffConv2d, RPDC2d
-from .norms import synchronize_norms
-from .ops.dispatch import backend
+from .ops.backends import backend, get_backend, set_backend
 from .patterns import Pattern
+from .synchronisation import synchronize_norms
 
 __version__ = "0.1.0"
 
@@ -31,7 +32,10 @@ __all__ = [
     "STDC3d",
     "backend",
     "convert",
+    "explain",
     "fold",
     "functional",
+    "get_backend",
+    "set_backend",
     "synchronize_norms",
 ]

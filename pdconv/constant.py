@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .tracing import transformed
+from .torch_private import jit_is_tracing
+from .tracing import PLAIN_TYPES, transformed
 
 
 class Constant:
@@ -15,20 +16,18 @@ class Constant:
         self.values = values
         self._made: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 
-    def like(self, other: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or _tensors_may_be_wrapped():
-            return torch.tensor(self.values, dtype=other.dtype, device=other.device)
-        key = (other.device, other.dtype)
+    def like(self, other: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or other.dtype
+        if torch.compiler.is_compiling() or type(other) not in PLAIN_TYPES or jit_is_tracing():
+            return torch.tensor(self.values, dtype=dtype, device=other.device)
+        key = (other.device, dtype)
         made = self._made.get(key)
         if made is None:
             with torch.inference_mode(False):
-                made = torch.tensor(self.values, dtype=other.dtype, device=other.device)
-            self._made[key] = made
+                made = torch.tensor(self.values, dtype=dtype, device=other.device)
+            if type(made) is Tensor and not transformed():  # or it is a tracer's stand-in
+                self._made[key] = made
         return made
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Constant, (self.values,)
-
-
-def _tensors_may_be_wrapped() -> bool:
-    return bool(torch._C._len_torch_dispatch_stack()) or transformed() or torch.jit.is_tracing()

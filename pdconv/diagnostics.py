@@ -12,10 +12,11 @@ from .layers.block import DiffBlock2d
 from .layers.clip import STDC3d
 from .layers.deform import ModulatedDeformConv2d
 from .layers.image import DiffConv2d
-from .ops.dispatch import backend
+from .ops.backends import backend
 from .patterns import NAMES
 
-_IMAGES, _CLIPS = (2, 20, 13, 37), (1, 20, 3, 5, 19)
+_IMAGES = (2, 20, 13, 37)
+_CLIPS = (1, 20, 3, 5, 19)
 _CASES: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "depthwise": (lambda: DiffConv2d(20, 20, padding=1, groups=20), _IMAGES),
     "moments": (lambda: STDC3d(20, 20, branches=NAMES, groups=20, norm=True), _CLIPS),
@@ -32,8 +33,9 @@ def check() -> bool:
     print(f"CPU builds that run here: {', '.join(cpu.instruction_sets()) or 'none'}")
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     if not gpus:
-        built = REGISTRY["cuda"]
-        print(f"cuda: PyTorch sees no GPU; {built if isinstance(built, str) else 'kernels built'}")
+        kernels = REGISTRY["cuda"]
+        lack = kernels if isinstance(kernels, str) else kernels.lack("depthwise")
+        print(f"cuda: PyTorch sees no GPU; {lack or 'CUDA kernels built'}")
     results = [_check_device(device) for device in (torch.device("cpu"), *gpus)]
     return all(results)
 
@@ -47,7 +49,8 @@ def _check_device(device: torch.device) -> bool:
     print(f"{title}: {kernels.name}")
     passed = True
     for operator, (make, shape) in _CASES.items():
-        refusal = kernels.refusal(operator, torch.empty(shape, device=device))
+        x = torch.empty(shape, device=device)
+        refusal = kernels.lack(operator) or kernels.refusal(operator, x, True)
         if refusal:
             print(f"  {operator:10} plain PyTorch, because {refusal}")
             continue
@@ -68,7 +71,8 @@ def _largest_error(
     errors = []
     with torch.random.fork_rng([]), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         torch.default_generator.manual_seed(0)
-        layer, x = make(), torch.randn(shape)
+        layer = make()
+        x = torch.randn(shape)
         with backend("reference"):
             expected = _step(copy.deepcopy(layer).double(), x.double())
         for arranged in (x, x.movedim(1, -1).contiguous().movedim(-1, 1)):

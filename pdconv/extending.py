@@ -1,10 +1,10 @@
 """For modules of your own that fold, or that read their submodules' parameters."""
 
 from .counting import Countable
+from .dcr.norms import norm_affine
 from .folding import absorb_norm, merge_norm
 from .held import conv_settings, is_plain, is_plain_conv, is_plain_norm, refresh_weights
 from .layers.leaf import as_leaf
-from .norms import norm_affine
 
 __all__ = [
     "Countable",

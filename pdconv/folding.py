@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .dcr.norms import SyncNorm, norm_affine
 from .held import is_plain, is_plain_norm
 from .layers.folded import FoldedConv
-from .norms import SyncNorm, norm_affine
 from .replacing import folded_form, inherit, private_copy, replace_all
+from .synchronisation import without_pdconv
 
 _NORMS = (nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, SyncNorm)
 _NORM_STATE = (
@@ -102,7 +103,5 @@ def _with_norm(layer: Any, norm: nn.Module) -> nn.Module | None:
 def _localise_norms(module: nn.Module) -> None:
     """A synchronised norm that is left becomes PyTorch's, which in eval mode runs anywhere."""
     for name, child in module._modules.items():
-        if type(child) is SyncNorm:
-            stock = nn.SyncBatchNorm(1)
-            vars(stock).update(vars(child))
-            module._modules[name] = stock
+        if child is not None:
+            module._modules[name] = without_pdconv(child)

@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
-from .dcr import Branches, check_branches, convolve, prepared_input, ranked_like, residual_block
-from .norms import batch_norm
+from .dcr.block import residual_block
+from .dcr.branches import Branches, check_branches
+from .dcr.convolution import convolve
+from .dcr.inputs import prepared_input, ranked_like
+from .dcr.norms import batch_norm
 from .ops.checks import autocast, check_activation, widened
 from .ops.deform import deform_conv2d
 from .ops.dense import Neighbours, dense

@@ -89,12 +89,3 @@ def is_plain_norm(norm: nn.Module) -> bool:
     forward = type(norm).forward
     known = forward is nn.BatchNorm2d.forward or forward.__qualname__ in _NORM_FORWARDS
     return known and is_plain(norm, forward)
-
-
-def check_held(name: str, module: nn.Module | None, *forwards: object) -> None:
-    """Refuses a stand-in, such as an adapter or a quantiser, whose own forward would be skipped."""
-    if module is not None and type(module).forward not in forwards:
-        raise TypeError(
-            f"{name} cannot be a {type(module).__name__}: pdconv only reads its parameters, so "
-            "its forward would be skipped. Change weights with torch.nn.utils.parametrize"
-        )

@@ -41,14 +41,14 @@ class Plan:
         self.patterns = tuple(resolve(branch, kernel_size) for branch in branches)
         self.shapes = tuple(pattern.shape for pattern in self.patterns)
         self.keys = tuple(str(b) for b in range(len(self.shapes)))  # in a layer's `weights`
-        self.stackable = len({shape[1:] for shape in self.shapes}) == 1
-        self.stride, self.dilation = stride, dilation
-        self.padding_mode, self.plane = padding_mode, plane
+        self.stride = stride
+        self.dilation = dilation
+        self.padding_mode = padding_mode
+        self.plane = plane
         self.rank = 4 if plane is None else 5
         rows = [_rows(pattern, theta) for pattern in self.patterns]
         used = [{pixel for row in branch for pixel in row} or {(0, 0)} for branch in rows]
         self.offsets = tuple(sorted(set().union(*used)))
-        self._make_matrices(rows)
         # A pattern that reaches past the window pads that much more, and so keeps the shape.
         self.radius = tuple(
             max(kernel_size[axis] // 2, *(abs(pixel[axis]) for pixel in self.offsets))
@@ -62,21 +62,16 @@ class Plan:
         self.stencil = self._make_stencil(
             [sum((pixel in taps) << b for b, taps in enumerate(used)) for pixel in self.offsets]
         )
+        # From the weights of all branches to the taps.
+        self.matrix = self._matrix([row for own in rows for row in own], range(len(self.offsets)))
+        # For each branch alone, its matrix and its stencil.
+        parts = [self.stencil.of_branch(b) for b in range(len(rows))]
+        self.parts = tuple(
+            (self._matrix(own, taps), part) for own, (taps, part) in zip(rows, parts, strict=True)
+        )
 
-    def _make_matrices(self, branches: list[list[dict[Offset, float]]]) -> None:
-        rows = [
-            (owner, [row.get(pixel, 0.0) for pixel in self.offsets])
-            for owner, branch in enumerate(branches)
-            for row in branch
-        ]
-        zeros = [0.0] * len(self.offsets)
-        # (weights of all branches, taps), and the same with a set of taps for each branch.
-        self.matrix = Constant([row for _, row in rows])
-        spread = [zeros * owner + row + zeros * (len(branches) - 1 - owner) for owner, row in rows]
-        self.branch_matrix = Constant(spread)
-        # (weights * taps, branches): from the branches' shares to `matrix` weighed by them.
-        taps = len(zeros)
-        self.mixing = Constant([row[tap::taps] for row in spread for tap in range(taps)])
+    def _matrix(self, rows: list[dict[Offset, float]], taps: Sequence[int]) -> Constant:
+        return Constant([[row.get(self.offsets[tap], 0.0) for tap in taps] for row in rows])
 
     def _make_stencil(self, readers: list[int]) -> Stencil:
         padding = (0, 0) if self.pads_first else self.padding
@@ -145,7 +140,8 @@ def image_plan(
 ) -> Plan:
     """The plan for `nn.Conv2d`'s arguments."""
     size = as_pair("kernel_size", kernel_size, 1, MAX_KERNEL_SIZE)
-    steps, spacing = as_pair("stride", stride, 1), as_pair("dilation", dilation, 1)
+    steps = as_pair("stride", stride, 1)
+    spacing = as_pair("dilation", dilation, 1)
     if size[0] % 2 == 0 or size[1] % 2 == 0:
         raise ValueError(f"kernel_size must be odd, so that the window has a centre, not {size}")
     if padding_mode not in PADDING_MODES:

@@ -62,6 +62,12 @@ class Stencil:
         columns = (size[-1] - self.shrink[2] - 1) // self.stride[1] + 1
         return (rows, columns) if len(size) == 2 else (size[0] - self.shrink[0], rows, columns)
 
+    def of_branch(self, branch: int) -> tuple[list[int], "Stencil"]:
+        """Which of the taps a branch uses, and the stencil of those alone."""
+        own = [k for k, reader in enumerate(self.readers) if reader >> branch & 1]
+        taps = [self.taps[k] for k in own]
+        return own, Stencil(taps, self.stride, self.shrink, self.replicate_time)
+
     def __repr__(self) -> str:
         return f"Stencil({self.text[1:-1]})"
 

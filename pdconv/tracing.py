@@ -7,7 +7,12 @@ from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch.autograd import forward_ad
+
+from . import torch_private
+from .torch_private import forward_mode_is_on, functorch_is_on
+
+# Any other tensor is a subclass that wants to see what is done to it.
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -25,8 +30,7 @@ def at_compile_time(function: Callable[_Arguments, _Result]) -> Callable[_Argume
         setattr(_results, name, function(*args, **kwargs))
         return name
 
-    # `torch.compiler.assume_constant_result`, without the second that importing Dynamo takes.
-    evaluate._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    torch_private.mark_constant(evaluate)
 
     @wraps(function)
     def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
@@ -54,4 +58,15 @@ def _specialised(value: Any) -> Any:
 
 def transformed() -> bool:
     """Whether a torch.func transform or forward-mode differentiation is watching."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return functorch_is_on() or forward_mode_is_on()
+
+
+def present_shape(x: torch.Tensor) -> tuple[int, ...]:
+    """While compiling for any size, the shape of the example that is being traced."""
+    hint = _size_hint().function
+    return tuple([hint(size) for size in x.shape])
+
+
+@at_compile_time
+def _size_hint() -> SimpleNamespace:
+    return SimpleNamespace(function=torch_private.size_hint_function())

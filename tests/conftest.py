@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from pdconv.ops import routing
+
 from .support.providers import provider, small_gpu  # noqa: F401
 
 settings.register_profile(
@@ -21,6 +23,17 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_remembered_routes():
+    """Tests change what routes depend on."""
+    routing._routes.clear()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_verdicts(tmp_path_factory):
+    os.environ["PDCONV_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture

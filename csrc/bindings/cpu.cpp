@@ -1,5 +1,6 @@
 #include "casters.h"
 #include "cpu/kernels.h"
+#include "fold_casters.h"
 
 namespace {
 
@@ -16,6 +17,8 @@ void bind(pybind11::module_& module) {
   def("dense_backward", dense_backward);
   def("block_forward", block_forward);
   def("block_backward", block_backward);
+  def("fold_forward", fold_forward);
+  def("fold_backward", fold_backward);
   def("round_forward", round_forward);
   def("pool_forward", pool_forward);
   def("pool_backward", pool_backward);

@@ -2,6 +2,7 @@
 
 #include "casters.h"
 #include "cuda/kernels.h"
+#include "fold_casters.h"
 
 namespace py = pybind11;
 using namespace pdconv::cuda;
@@ -38,6 +39,9 @@ PYBIND11_MODULE(_cuda, module) {
   def(module, "depthwise_backward", depthwise_backward);
   def(module, "moments_forward", moments_forward);
   def(module, "moments_backward", moments_backward);
+  def(module, "fold_forward", fold_forward);
+  def(module, "fold_backward", fold_backward);
+  def(module, "round_forward", round_forward);
   def(module, "pool_forward", pool_forward);
   def(module, "pool_backward", pool_backward);
 }

@@ -4,6 +4,7 @@
 
 #include "cpu/paths.h"
 #include "deform.h"
+#include "fold.h"
 #include "stencil.h"
 #include "view.h"
 
@@ -40,6 +41,12 @@ Path block_backward(int threads, const Stencil& stencil, const View& grad, const
                     const View& weight, const View& hidden_bias, const View& affine,
                     const View& pointwise, const View& grad_hidden, const View& grad_pointwise,
                     const View& grad_bias);
+
+Path fold_forward(int threads, const Fold& fold, bool apart, const Vector& out,
+                  const Vector& out_bias, const Vector& used);
+
+Path fold_backward(int threads, const Fold& fold, bool apart, const Vector& used,
+                   const Vector& grad, const Vector& grad_out_bias, const FoldGradients& grads);
 
 Path round_forward(int threads, const View& weight, float least, float factor, const View& out);
 

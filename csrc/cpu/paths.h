@@ -25,6 +25,9 @@ constexpr Path kFewChannels = "few channels";
 constexpr Path kSampledProduct = "sampled product";
 constexpr Path kSampledFilter = "sampled filter";
 
+// The fold of weights.
+constexpr Path kRowsOfTaps = "rows of taps";
+
 // Backward passes that need no stencil: a bias's alone, and that of a plain batch norm.
 constexpr Path kChannelSums = "channel sums";
 constexpr Path kScaleAndShift = "scale and shift";

@@ -3,6 +3,7 @@
 
 #include "cuda/context.h"
 #include "deform.h"
+#include "fold.h"
 #include "stencil.h"
 #include "view.h"
 
@@ -23,6 +24,15 @@ void moments_backward(const Context& context, const Stencil& stencil, const View
                       const View& moments, const View& x, const View& weight, const View& affine,
                       const View& carry, const View& grad_x, const View& grad_weight,
                       const View& grad_affine);
+
+void fold_forward(const Context& context, const Fold& fold, bool apart, const Vector& out,
+                  const Vector& out_bias, const Vector& used);
+
+void fold_backward(const Context& context, const Fold& fold, bool apart, const Vector& used,
+                   const Vector& grad, const Vector& grad_out_bias, const FoldGradients& grads);
+
+void round_forward(const Context& context, const View& weight, float least, float factor,
+                   const View& out);
 
 void pool_forward(const Context& context, const View& x, const View& out, const View& winners);
 

@@ -1,10 +1,9 @@
 """The C++ kernels, for the widest instruction set that this processor has."""
 
 import importlib
-from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,21 +25,18 @@ _MOST_THIN_CHANNELS = 4
 _MOST_THIN_ELEMENTS = 8 << 10  # but not on an input so small that each call counts
 
 
-class CpuKernels:
-    general_dense = folds_weights = True
+class CpuKernels(Kernels):
+    general_dense = True
 
     def __init__(self, instruction_set: str) -> None:
         self.name = f"C++ ({instruction_set})"
         features = torch.cpu.get_capabilities()
         self._vendor_has_bf16 = features.get("avx512_bf16", False)
         self._vendor_has_amx = features.get("amx_tile", False)
-        module = importlib.import_module(f"{__package__}._{instruction_set}")
-        for name, kernel in vars(module).items():
-            if not name.startswith("_"):
-                setattr(self, name, _threaded(kernel))
+        self._entries = vars(importlib.import_module(f"{__package__}._{instruction_set}"))
 
-    def refusal(self, operator: str, x: Tensor) -> str | None:
-        return None
+    def run(self, entry: str, arguments: tuple[Any, ...]) -> str:
+        return self._entries[entry](torch.get_num_threads(), *arguments)
 
     def beats_vendor(self, operator: str, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
         outputs, inputs = weight.shape[:2]
@@ -55,10 +51,6 @@ class CpuKernels:
         if winograd and not self._vendor_has_amx:
             return weight.numel() <= _MOST_WINOGRAD_BF16_WEIGHTS
         return weight.numel() <= _MOST_BF16_WEIGHTS[operator]
-
-
-def _threaded(kernel: Callable[..., None]) -> Callable[..., None]:
-    return lambda *arguments: kernel(torch.get_num_threads(), *arguments)
 
 
 def instruction_sets() -> list[str]:
@@ -76,4 +68,4 @@ def load() -> Kernels:
             f"no CPU kernels were built in {Path(__file__).parent}: reinstall on Linux with a C++ "
             "compiler, and with `pip install -e .` if that folder is a checkout"
         )
-    return cast(Kernels, CpuKernels(usable[0]))
+    return CpuKernels(usable[0])

@@ -1,6 +1,6 @@
 """Deformable convolution on a GPU: our sampling kernels around PyTorch's matrix products."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import product
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .cuda_sampling import SamplingKernels
 from .interface import Maybe
 
 # Sampled values in one chunk. This bounds the scratch memory, and keeps the kernels' counts 32-bit.
@@ -29,8 +30,8 @@ class _Chunk(NamedTuple):
     place: tuple[slice, ...]
 
     @property
-    def arguments(self) -> tuple[object, ...]:
-        return self[:-1]
+    def arguments(self) -> tuple[Sequence[int], Tensor, Tensor, Maybe, Tensor]:
+        return self.geometry, self.x, self.offset, self.mask, self.weight
 
     @property
     def pixels(self) -> int:
@@ -45,16 +46,7 @@ class _Chunk(NamedTuple):
         return self.x.new_empty(self.pixels, groups, self.weight.shape[1:].numel())
 
 
-class DeformOnCuda:
-    """csrc/cuda/kernels.h describes the kernels that this calls."""
-
-    deform_columns: Callable[..., None]
-    deform_filter: Callable[..., None]
-    deform_filter_gradient: Callable[..., None]
-    deform_differentiate: Callable[..., None]
-    deform_keys: Callable[..., None]
-    deform_scatter_in_order: Callable[..., None]
-
+class DeformOnCuda(SamplingKernels):
     def deform_forward(
         self,
         geometry: Sequence[int],
@@ -64,7 +56,7 @@ class DeformOnCuda:
         weight: Tensor,
         bias: Maybe,
         out: Tensor,
-    ) -> None:
+    ) -> str:
         taps, matrices = _arranged(weight, x)
         for _, chunks in _batches(geometry, x, offset, mask, weight):
             for chunk in chunks:
@@ -75,6 +67,7 @@ class DeformOnCuda:
                     target.copy_(result)
                 else:
                     self._dense_forward(chunk, matrices, bias, target)
+        return _path(matrices)
 
     def _dense_forward(self, chunk: _Chunk, matrices: Tensor, bias: Maybe, target: Tensor) -> None:
         groups, outputs, _ = matrices.shape
@@ -99,7 +92,7 @@ class DeformOnCuda:
         grad_offset: Maybe,
         grad_mask: Maybe,
         grad_weight: Maybe,
-    ) -> None:
+    ) -> str:
         taps, matrices = _arranged(weight, x)
         weight_sums = None if grad_weight is None else grad_weight.zero_().permute(0, 2, 3, 1)
         for images, chunks in _batches(geometry, x, offset, mask, weight):
@@ -113,6 +106,7 @@ class DeformOnCuda:
                     self._dense_backward(chunk, incoming, matrices, grads, weight_sums)
             if grad_x is not None and sums is not None:
                 grad_x[images].copy_(sums)
+        return _path(matrices)
 
     def _dense_backward(
         self, chunk: _Chunk, grad: Tensor, matrices: Tensor, grads: Sequence[Maybe], sums: Maybe
@@ -140,18 +134,23 @@ class DeformOnCuda:
     def _differentiate(
         self, chunk: _Chunk, incoming: Tensor, taps: Maybe, columns: Maybe, *grads: Maybe
     ) -> None:
-        grad_x, *fields = grads
+        grad_x, grad_offset, grad_mask = grads
+        fields = (grad_offset, grad_mask)
         if grad_x is not None and torch.are_deterministic_algorithms_enabled():
             keys = grad_x.new_empty(chunk.offset.numel() // 2, dtype=torch.int64)
             self.deform_keys(*chunk.arguments, keys.view(torch.uint8))
-            ordered = [tensor.view(torch.uint8) for tensor in keys.sort(stable=True)]
-            self.deform_scatter_in_order(*chunk.arguments, incoming, taps, *ordered, grad_x)
+            keys, order = [tensor.view(torch.uint8) for tensor in keys.sort(stable=True)]
+            self.deform_scatter_in_order(*chunk.arguments, incoming, taps, keys, order, grad_x)
             grad_x = None
         if any(wanted is not None for wanted in (columns, grad_x, *fields)):
             wide = grad_x is None or _has_wide_atomics(grad_x.device)
             self.deform_differentiate(
                 *chunk.arguments, incoming, taps, wide, columns, grad_x, *fields
             )
+
+
+def _path(matrices: Maybe) -> str:
+    return "CUDA C++" if matrices is None else "CUDA C++ and cuBLAS"
 
 
 @cache
@@ -199,7 +198,8 @@ def _batches(
     together = max(1, min(pixels // (height * width), values // x.shape[1:].numel()))
     stride_y, stride_x, dilation_y, dilation_x, top, left = geometry[:6]
     for images in _runs(batch, together):
-        inputs, chunks = _channels_last(x[images]), []
+        inputs = _channels_last(x[images])
+        chunks = []
         for rows, columns in product(_runs(height, max(1, pixels // width)), _runs(width, pixels)):
             corner = (top - rows.start * stride_y, left - columns.start * stride_x)
             moved = (stride_y, stride_x, dilation_y, dilation_x, *corner)

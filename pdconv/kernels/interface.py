@@ -8,41 +8,129 @@ A gradient that is None is not wanted. K counts the stencil's taps.
 `affine` is (2, C): the stencil reads x * affine[0] + affine[1] inside the image, and zero outside.
 `carry`, shaped like x, is added to `grad_x`. `winners` is uint8, shaped and laid out like a 2x2
 max-pool's output: 2 * row + column of the window's first maximum, or of its last NaN.
+
+Each entry point returns the name of the path that it took, which `pdconv.explain` shows.
 """
 
-from typing import Protocol
+from collections.abc import Callable, Hashable, Sequence
+from functools import wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from ..stencil import Stencil
 
 Maybe = Tensor | None
 
+_Parameters = ParamSpec("_Parameters")
+_Provider = TypeVar("_Provider", bound="Kernels")
 
-class Kernels(Protocol):
+
+class KernelError(RuntimeError):
+    """A kernel could not be compiled or launched. The message has the cause and the cure."""
+
+
+def entry_point(
+    declaration: Callable[Concatenate[_Provider, _Parameters], None],
+) -> Callable[Concatenate[_Provider, _Parameters], str]:
+    """Gives a declared method its body: `run` gets its name and its arguments, in order."""
+    name = declaration.__name__
+
+    def call(self: _Provider, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> str:
+        if kwargs:
+            raise TypeError(f"{name} takes its arguments by position")
+        return self.run(name, args)
+
+    wraps(declaration)(call)
+    return call
+
+
+class FoldInputs(Protocol):
+    """The tensors and settings of a fold, which `ops.fold.Fold` describes."""
+
+    matrix: Tensor
+    logits: Maybe
+    bias: Maybe
+    statistics: Maybe
+    pooled_count: Maybe
+    weights: Sequence[Maybe]
+    gains: Sequence[Maybe]
+    shifts: Sequence[Maybe]
+    means: Sequence[Maybe]
+    variances: Sequence[Maybe]
+    steps: Sequence[Maybe]
+    outputs: int
+    frozen: int
+    count: int
+    eps: Sequence[float]
+    momenta: Sequence[float]
+
+
+class FoldGradients(NamedTuple):
+    """Those of the `FoldInputs` of the same names."""
+
+    logits: Maybe
+    bias: Maybe
+    statistics: Maybe
+    weights: Sequence[Maybe]
+    gains: Sequence[Maybe]
+    shifts: Sequence[Maybe]
+
+
+class Kernels:
+    """A device's provider defines `run`, and overrides the answers that differ for it."""
+
     name: str
     # Whether the dense kernels take strides, groups and `winners`.
     general_dense: bool
-    # Whether to fold wide layers' weights with `dense_forward`, and there is a `round_forward`.
-    folds_weights: bool
+    # Whether a kernel must pass `ops.trials` on this machine before it is the default.
+    on_trial = False
 
-    def refusal(self, operator: str, x: Tensor) -> str | None:
-        """Why "depthwise", "moments", "dense", "block", "pool" or "deform" cannot take x.
+    def run(self, entry: str, arguments: tuple[Any, ...]) -> str:
+        raise NotImplementedError
 
-        torch.compile traces this and `beats_vendor`: there they read no size but the channels.
-        """
+    # torch.compile traces the next three: there they read no size but the channels.
+
+    def lack(self, operator: str) -> str | None:
+        """What is not installed for an operator's kernels, and the cure."""
+        return None
+
+    def refusal(self, operator: str, x: Tensor, training: bool) -> str | None:
+        """Why an operator's kernels cannot take x, with a backward if `training`."""
+        return None
 
     def beats_vendor(self, operator: str, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
-        """Whether "dense" or "block" is expected to outrun PyTorch's convolutions.
+        """A fixed rule for whether "dense" or "block" outruns PyTorch's convolutions.
 
         A block's `weight` is its pointwise layer's.
         """
+        return True
 
+    # Trials need the next four.
+
+    def switches(self) -> Hashable:
+        """The global settings that change which kernel runs, ours or the vendor's."""
+        return None
+
+    def identity(self, device: torch.device) -> str:
+        """The hardware and the libraries that a verdict holds for."""
+        return self.name
+
+    def capturing(self) -> bool:
+        """Whether launches are being recorded in a graph."""
+        return False
+
+    def synchronize(self, device: torch.device) -> None:
+        """Waits for all that was launched."""
+
+    @entry_point
     def depthwise_forward(
         self, stencil: Stencil, x: Tensor, weight: Tensor, bias: Maybe, out: Tensor
     ) -> None:
         """`weight` is (C, K)."""
 
+    @entry_point
     def depthwise_backward(
         self,
         stencil: Stencil,
@@ -58,6 +146,7 @@ class Kernels(Protocol):
     ) -> None:
         """All gradients in one pass."""
 
+    @entry_point
     def moments_forward(
         self, stencil: Stencil, x: Tensor, weight: Tensor, affine: Maybe, moments: Tensor
     ) -> None:
@@ -66,6 +155,7 @@ class Kernels(Protocol):
         `weight` is (B, C, K). Branch b skips the taps that `stencil.readers` denies it.
         """
 
+    @entry_point
     def moments_backward(
         self,
         stencil: Stencil,
@@ -85,6 +175,7 @@ class Kernels(Protocol):
         The gradient of a skipped tap is zero.
         """
 
+    @entry_point
     def dense_forward(
         self,
         stencil: Stencil,
@@ -102,6 +193,7 @@ class Kernels(Protocol):
         With `winners` there is neither `relu` nor `residual`, and `out` is max-pooled.
         """
 
+    @entry_point
     def dense_backward(
         self,
         stencil: Stencil,
@@ -117,6 +209,7 @@ class Kernels(Protocol):
     ) -> None:
         """`relu_out` is the forward's output if it ended in a ReLU."""
 
+    @entry_point
     def block_forward(
         self,
         stencil: Stencil,
@@ -135,6 +228,7 @@ class Kernels(Protocol):
         shortcut @ x, or x itself, without `affine`. `pointwise` and `shortcut` are (O, C).
         """
 
+    @entry_point
     def block_backward(
         self,
         stencil: Stencil,
@@ -150,11 +244,68 @@ class Kernels(Protocol):
     ) -> None:
         """Recomputes hidden and backpropagates as far as it. `depthwise_backward` goes on."""
 
+    @entry_point
     def round_forward(self, weight: Tensor, least: float, factor: float, out: Tensor) -> None:
         """Rounds `weight` (O, C, K) to 16 bits, in any layout, as `ops.rounding` describes."""
 
+    @entry_point
     def pool_forward(self, x: Tensor, out: Tensor, winners: Tensor) -> None:
         """A 2x2 max-pool of images that drops an odd last row or column."""
 
+    @entry_point
     def pool_backward(self, grad: Tensor, winners: Tensor, grad_x: Tensor) -> None:
         """Writes all of `grad_x`, a dropped row or column too."""
+
+    @entry_point
+    def fold_forward(
+        self, fold: FoldInputs, apart: bool, out: Tensor, out_bias: Maybe, used: Maybe
+    ) -> None:
+        """`out` is (O, I, K), the sum of the scaled branches, or with `apart` (B, O, I, K).
+
+        With norms it also moves their running statistics, and writes the bias that is left and the
+        statistics (2, B, O) that it used. The weights are dense in either layout.
+        """
+
+    @entry_point
+    def fold_backward(
+        self,
+        fold: FoldInputs,
+        apart: bool,
+        used: Maybe,
+        grad: Tensor,
+        grad_out_bias: Maybe,
+        grads: FoldGradients,
+    ) -> None:
+        """Reads no running statistic. A weight's gradient is dense in either layout."""
+
+    @entry_point
+    def deform_forward(
+        self,
+        geometry: Sequence[int],
+        x: Tensor,
+        offset: Tensor,
+        mask: Maybe,
+        weight: Tensor,
+        bias: Maybe,
+        out: Tensor,
+    ) -> None:
+        """`offset` and `mask` have x's dtype or the parameters'.
+
+        `weight` is (O, C / groups, kh, kw), and dense in either layout.
+        """
+
+    @entry_point
+    def deform_backward(
+        self,
+        geometry: Sequence[int],
+        grad: Tensor,
+        x: Tensor,
+        offset: Tensor,
+        mask: Maybe,
+        weight: Tensor,
+        grad_x: Maybe,
+        grad_offset: Maybe,
+        grad_mask: Maybe,
+        grad_weight: Maybe,
+    ) -> None:
+        """`grad_weight` has the weight's layout."""

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..counting import Countable
-from ..dcr import Branches, convolve, ranked_like
+from ..dcr.branches import Branches
+from ..dcr.convolution import convolve
 from ..held import is_plain_norm, refresh_weights
 from ..patterns import Branch
 from ..plan import Plan
@@ -129,34 +130,10 @@ class DifferenceConv(Countable):
             weights = [getattr(holder, key) for key in self.plan.keys]
         return Branches(self.plan, weights, self.logits, self.bias, self.groups, list(self.norms))
 
-    def plain_tensors(self) -> Branches | None:
-        """`tensors`, unless a norm must really be called."""
-        tensors = self.tensors()
-        for norm in tensors.norms:
-            if not is_plain_norm(norm):
-                return None
-        return tensors
-
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, fx.Proxy):
             return as_leaf(self, input)
-        tensors = self.plain_tensors()
-        return self._literal(input) if tensors is None else convolve(input, tensors)
-
-    def _literal(self, input: Tensor) -> Tensor:
-        """Each branch as a convolution of its own, and then a call of its norm."""
-        plan, weights, logits, bias, groups, norms = self.tensors()
-        x = input.unsqueeze(0) if input.dim() == plan.rank - 1 else input
-        outputs = [
-            norm(convolve(x, Branches(self._make_plan((branch,)), (weight,), groups=groups)))
-            for branch, weight, norm in zip(self.branches, weights, norms, strict=True)
-        ]
-        if logits is not None:
-            outputs = [share * z for share, z in zip(logits.softmax(0), outputs, strict=True)]
-        y = sum(outputs[1:], outputs[0])
-        if bias is not None:
-            y = y + bias.to(y.dtype).view(-1, *[1] * (plan.rank - 2))
-        return ranked_like(y, input)
+        return convolve(input, self.tensors())
 
     def folded(self, fused: bool) -> nn.Module:
         tensors = self.tensors()

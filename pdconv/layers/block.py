@@ -8,9 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from ..counting import Countable
-from ..dcr import Branches, block_products, convolve, ranked_like, residual_block
+from ..dcr.block import block_products, residual_block
+from ..dcr.branches import Branches
+from ..dcr.convolution import convolve
+from ..dcr.inputs import ranked_like
+from ..dcr.norms import norm_affine
 from ..held import conv_settings, is_plain, is_plain_conv, is_plain_norm
-from ..norms import norm_affine
 from ..ops.dense import Neighbours
 from ..patterns import DEFAULT_BRANCHES, Branch
 from .base import DifferenceConv
@@ -26,7 +29,7 @@ _Products = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 def _plain_tensors(layer: DifferenceConv) -> Branches | None:
     """Those of a held layer, unless it must really be called."""
-    return layer.plain_tensors() if is_plain(layer, DifferenceConv.forward) else None
+    return layer.tensors() if is_plain(layer, DifferenceConv.forward) else None
 
 
 class DiffBlock2d(Countable):
@@ -93,10 +96,11 @@ class DiffBlock2d(Countable):
             or not depthwise.in_channels == depthwise.out_channels == branches.groups
             or not is_plain_conv(pointwise, _POINT)
             or not (shortcut is None or is_plain_conv(shortcut, _POINT))
-            or not (norm is None or is_plain_norm(norm))
         ):
             return None
-        skip = (None, None) if shortcut is None else (shortcut.weight, shortcut.bias)
+        skip: tuple[Tensor | None, Tensor | None] = (
+            (None, None) if shortcut is None else (shortcut.weight, shortcut.bias)
+        )
         return branches, (pointwise.weight, pointwise.bias, *skip), norm
 
     def forward(self, input: Tensor) -> Tensor:
@@ -120,6 +124,8 @@ class DiffBlock2d(Countable):
         if parts is None:
             return self
         branches, products, norm = parts
+        if not all(map(is_plain_norm, branches.norms)) or not (norm is None or is_plain_norm(norm)):
+            return self
         affine = None if norm is None else torch.stack(norm_affine(norm))
         tensors = (*branches.folded(), affine, *block_products(*products))
         block = FoldedBlock(branches.plan, self.downsample, *tensors)
@@ -175,7 +181,8 @@ class Fused(Countable):
         return y.movedim(1, -1).contiguous().movedim(-1, 1) if self.channels_last else y
 
     def folded(self, fused: bool) -> nn.Module:
-        if _plain_tensors(self.layer) is None:
+        branches = _plain_tensors(self.layer)
+        if branches is None or not all(map(is_plain_norm, branches.norms)):
             return self
         conv = self.layer.folded(fused)
         if not isinstance(conv, FoldedConv):

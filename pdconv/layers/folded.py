@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..counting import Countable
-from ..dcr import apply_stencil, pad_first, prepared_input, ranked_like
+from ..dcr.convolution import apply_stencil
+from ..dcr.inputs import pad_first, prepared_input, ranked_like
+from ..kernels.interface import Maybe
 from ..ops.block import block
 from ..ops.dense import NONE
-from ..ops.operator import Maybe
 from ..ops.pool import max_pool
 from ..plan import Plan, image_plan
 from .leaf import as_leaf

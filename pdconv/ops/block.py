@@ -1,18 +1,21 @@
 """The block: a depthwise stencil, a ReLU, a 1x1 and a residual in one pass."""
 
 from collections.abc import Sequence
-from math import prod
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from ..kernels.interface import Kernels, Maybe
 from ..stencil import POINT, Stencil
+from .call import Call, Incoming, Output, Results, stencil_refusal
 from .checks import check_activation, check_parameters, checked_output_size, contiguous
 from .dense import Neighbours, dense
 from .depthwise import depthwise
-from .dispatch import stencil_refusal, use_kernels
-from .operator import Maybe, Operator, empty, like
+from .layouts import like
 from .reference import apply_affine, convolve
+from .registration import register
+from .routing import run
 
 
 def block(
@@ -29,78 +32,119 @@ def block(
 
     skip is shortcut @ x, or x. `weight` is (C, K), `affine` (2, C), and the two 1x1s (O, C).
     """
-    tensors = (x, weight, hidden_bias, affine, pointwise, shortcut, bias)
-    if use_kernels("block", x, stencil_refusal(stencil), (pointwise, stencil)):
-        return _native(*tensors, stencil.text)
-    _check(*tensors, stencil)
-    normed = x if affine is None else depthwise(x, affine[0].unsqueeze(1), affine[1], POINT)
-    hidden = depthwise(normed, weight, hidden_bias, stencil)
+    return run(Block(x, weight, hidden_bias, affine, pointwise, shortcut, bias, stencil))[0]
+
+
+def after_depthwise(
+    x: Tensor, hidden: Tensor, pointwise: Tensor, shortcut: Maybe, bias: Maybe
+) -> Tensor:
+    """The rest of a block whose hidden values are in memory."""
     skip = x if shortcut is None else dense(x, shortcut.unsqueeze(2), None, POINT)
     return dense(hidden, pointwise.unsqueeze(2), bias, POINT, skip, Neighbours(relu_input=True))
 
 
-def _check(*inputs: Any) -> tuple[int, ...]:
-    x, weight, hidden_bias, affine, pointwise, shortcut, bias, stencil = inputs
-    check_activation("input", x, ranks=(4,))
-    if not stencil.keeps_size:
-        raise ValueError(f"a block's stencil must keep the size, unlike {stencil}")
-    size, channels = checked_output_size(x, stencil), x.shape[1]
-    outputs = channels if shortcut is None else pointwise.shape[0]
-    check_parameters(
-        x,
-        weight=(weight, (channels, len(stencil.taps))),
-        hidden_bias=(hidden_bias, (channels,)),
-        affine=(affine, (2, channels)),
-        pointwise=(pointwise, (outputs, channels)),
-        shortcut=(shortcut, (outputs, channels)),
-        bias=(bias, (outputs,)),
-    )
-    return (x.shape[0], outputs, *size)
-
-
-class Block(Operator):
+@register
+@dataclass(slots=True)
+class Block(Call):
     name = "block"
-    tensors = ("x", "weight", "hidden_bias", "affine", "pointwise", "shortcut", "bias")
-    constants = "str stencil"
+    is_product = True
 
-    def allocate(self, *inputs: Any) -> Sequence[Tensor]:
-        return (empty(inputs[0], _check(*inputs[:-1], Stencil.parse(inputs[-1]))),)
+    x: Tensor
+    weight: Tensor
+    hidden_bias: Maybe
+    affine: Maybe
+    pointwise: Tensor
+    shortcut: Maybe
+    bias: Maybe
+    stencil: Stencil
 
-    def forward(self, kernels: Any, outputs: Sequence[Tensor], *inputs: Any) -> None:
-        x, *parameters, stencil = inputs
-        kernels.block_forward(Stencil.parse(stencil), x, *map(contiguous, parameters), *outputs)
-
-    def backward(self, kernels: Any, grads: Sequence[Maybe], *arguments: Any) -> None:
-        grad, _, _, x, *parameters, text = arguments
-        weight, hidden_bias, affine, pointwise, shortcut, _ = map(contiguous, parameters)
-        d_x, d_weight, d_hidden_bias, d_affine, d_pointwise, d_shortcut, d_bias = grads
-        stencil, d_hidden, d_skip = Stencil.parse(text), like(x), grad
-        kernels.block_backward(
-            stencil, grad, x, weight, hidden_bias, affine, pointwise, d_hidden, d_pointwise, d_bias
+    def tensors(self) -> Sequence[Maybe]:
+        return (
+            self.x,
+            self.weight,
+            self.hidden_bias,
+            self.affine,
+            self.pointwise,
+            self.shortcut,
+            self.bias,
         )
-        if shortcut is not None:
-            d_skip = None if d_x is None else like(x)
-            matrix = shortcut.unsqueeze(2)
-            d_matrix = None if d_shortcut is None else d_shortcut.unsqueeze(2)
+
+    def constants(self) -> tuple[Any, ...]:
+        return (self.stencil,)
+
+    def check(self) -> Sequence[Output]:
+        x = self.x
+        check_activation("input", x, ranks=(4,))
+        if not self.stencil.keeps_size:
+            raise ValueError(f"a block's stencil must keep the size, unlike {self.stencil}")
+        size = checked_output_size(x, self.stencil)
+        channels = x.shape[1]
+        outputs = channels if self.shortcut is None else self.pointwise.shape[0]
+        check_parameters(
+            x,
+            weight=(self.weight, (channels, len(self.stencil.taps))),
+            hidden_bias=(self.hidden_bias, (channels,)),
+            affine=(self.affine, (2, channels)),
+            pointwise=(self.pointwise, (outputs, channels)),
+            shortcut=(self.shortcut, (outputs, channels)),
+            bias=(self.bias, (outputs,)),
+        )
+        return (Output.activation(x, (x.shape[0], outputs, *size)),)
+
+    def refusal(self, kernels: Kernels) -> str | None:
+        return stencil_refusal(self.stencil)
+
+    def beats_vendor(self, kernels: Kernels) -> bool:
+        return kernels.beats_vendor(self.name, self.x, self.pointwise, self.stencil)
+
+    def _hidden_layer(self) -> tuple[Tensor, Tensor, Maybe, Maybe]:
+        weight = self.weight.contiguous()
+        return self.x, weight, contiguous(self.hidden_bias), contiguous(self.affine)
+
+    def forward(self, kernels: Kernels, outputs: Sequence[Tensor]) -> str:
+        products = (self.pointwise.contiguous(), contiguous(self.shortcut), contiguous(self.bias))
+        return kernels.block_forward(self.stencil, *self._hidden_layer(), *products, outputs[0])
+
+    def backward(self, kernels: Kernels, incoming: Incoming, grads: Sequence[Maybe]) -> str:
+        grad_x, grad_weight, grad_hidden_bias, grad_affine = grads[:4]
+        grad_pointwise, grad_shortcut, grad_bias = grads[4:]
+        x, weight, hidden_bias, affine = self._hidden_layer()
+        grad = incoming.grad
+        grad_hidden = like(x)
+        given = (self.stencil, grad, x, weight, hidden_bias, affine, self.pointwise.contiguous())
+        first = kernels.block_backward(*given, grad_hidden, grad_pointwise, grad_bias)
+        grad_skip: Maybe = grad
+        if self.shortcut is not None:
+            grad_skip = None if grad_x is None else like(x)
+            matrix = self.shortcut.contiguous().unsqueeze(2)
+            grad_matrix = None if grad_shortcut is None else grad_shortcut.unsqueeze(2)
             kernels.dense_backward(
-                POINT, grad, x, matrix, False, None, None, d_skip, d_matrix, None
+                POINT, grad, x, matrix, False, None, None, grad_skip, grad_matrix, None
             )
-        kernels.depthwise_backward(
-            stencil, d_hidden, x, weight, affine, d_skip, d_x, d_weight, d_hidden_bias, d_affine
+        wanted = (grad_x, grad_weight, grad_hidden_bias, grad_affine)
+        last = kernels.depthwise_backward(
+            self.stencil, grad_hidden, x, weight, affine, grad_skip, *wanted
         )
+        return f"{first}, then {last}"
 
-    def reference(self, *inputs: Any) -> Tensor:
-        x, weight, hidden_bias, affine, pointwise, shortcut, bias, text = inputs
-        wide, stencil = x.to(weight.dtype), Stencil.parse(text)
-        normed = apply_affine(wide, affine)
-        hidden = convolve(normed, weight.unsqueeze(1), hidden_bias, stencil, x.shape[1]).relu()
-        skip = wide if shortcut is None else convolve(wide, shortcut.unsqueeze(2), None, POINT)
-        return (skip + convolve(hidden, pointwise.unsqueeze(2), bias, POINT)).to(x.dtype)
+    def stock(self) -> Results:
+        """Its steps apart, each of which may still run on our kernels."""
+        normed = self.x
+        if self.affine is not None:
+            scale, shift = self.affine.unbind()
+            normed = depthwise(normed, scale.unsqueeze(1), shift, POINT)
+        hidden = depthwise(normed, self.weight, self.hidden_bias, self.stencil)
+        return (after_depthwise(self.x, hidden, self.pointwise, self.shortcut, self.bias),)
 
-    def flops(self, output_shape: Sequence[int], *shapes: Any) -> int:
-        x, weight, _, _, pointwise, shortcut = shapes[:6]
-        products = 1 if shortcut is None else 2
-        return 2 * prod(x) * (weight[1] + products * pointwise[0])
+    def reference(self, kept: Maybe = None) -> Results:
+        x = self.x.to(self.weight.dtype)
+        normed = apply_affine(x, self.affine)
+        weight = self.weight.unsqueeze(1)
+        hidden = convolve(normed, weight, self.hidden_bias, self.stencil, x.shape[1]).relu()
+        skip = x if self.shortcut is None else convolve(x, self.shortcut.unsqueeze(2), None, POINT)
+        y = skip + convolve(hidden, self.pointwise.unsqueeze(2), self.bias, POINT)
+        return (y.to(self.x.dtype),)
 
-
-_native = Block().register()
+    def flops(self, output: Sequence[int]) -> int:
+        products = 1 if self.shortcut is None else 2
+        return 2 * self.x.numel() * (len(self.stencil.taps) + products * output[1])

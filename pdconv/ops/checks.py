@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..stencil import Stencil
+from ..torch_private import any_autocast_is_on
 
 
 def real_dtype(x: Tensor) -> torch.dtype:
@@ -15,7 +16,7 @@ def real_dtype(x: Tensor) -> torch.dtype:
 
 
 def autocasting(x: Tensor) -> bool:
-    if not torch._C._is_any_autocast_enabled():
+    if not any_autocast_is_on():
         return False
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
@@ -66,15 +67,9 @@ def check_tensor(
 
 
 def check_parameters(x: Tensor, **parameters: tuple[Tensor | None, tuple[int, ...]]) -> None:
-    """`check_tensor` for (parameter, shape) pairs, in one call: this runs before every kernel."""
-    dtype, device = real_dtype(x), x.device
+    """`check_tensor` for (parameter, shape) pairs."""
     for name, (tensor, shape) in parameters.items():
-        if tensor is not None and (tensor.shape, tensor.dtype, tensor.device) != (
-            shape,
-            dtype,
-            device,
-        ):
-            check_tensor(name, tensor, shape, x, dtype)
+        check_tensor(name, tensor, shape, x, real_dtype(x))
 
 
 def checked_output_size(x: Tensor, stencil: Stencil) -> tuple[int, ...]:

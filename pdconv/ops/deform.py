@@ -1,13 +1,16 @@
 """Deformable convolution."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..kernels.interface import Kernels, Maybe
 from ..plan import Size
+from .call import Call, Incoming, Output, Results
 from .checks import (
     autocast,
     check_activation,
@@ -19,41 +22,9 @@ from .checks import (
 )
 from .deform_geometry import Geometry, make_geometry
 from .deform_reference import exporting_to_onnx, onnx_node, reference
-from .dispatch import use_kernels
-from .operator import Maybe, Operator, empty, layout_of
-
-
-class DeformKernels(Protocol):
-    """What a device must compute, under the conventions of `Kernels`, with two differences.
-
-    `offset` and `mask` have x's dtype or the parameters'. `weight` is (O, C / groups, kh, kw) and
-    dense in either layout, and its gradient has the same layout.
-    """
-
-    def deform_forward(
-        self,
-        geometry: Sequence[int],
-        x: Tensor,
-        offset: Tensor,
-        mask: Maybe,
-        weight: Tensor,
-        bias: Maybe,
-        out: Tensor,
-    ) -> None: ...
-
-    def deform_backward(
-        self,
-        geometry: Sequence[int],
-        grad: Tensor,
-        x: Tensor,
-        offset: Tensor,
-        mask: Maybe,
-        weight: Tensor,
-        grad_x: Maybe,
-        grad_offset: Maybe,
-        grad_mask: Maybe,
-        grad_weight: Maybe,
-    ) -> None: ...
+from .layouts import layout_of
+from .registration import register
+from .routing import run
 
 
 def deform_conv2d(
@@ -89,10 +60,7 @@ def deform_conv2d(
         widened(weight),
         None if bias is None else widened(bias),
     )
-    if use_kernels("deform", x):
-        return _native(*inputs, list(geometry))
-    _check(*inputs, geometry)
-    return (onnx_node if exporting_to_onnx() else reference)(*inputs, geometry)
+    return run(Deform(*inputs, geometry))[0]
 
 
 def _field(field: Tensor, x: Tensor) -> Tensor:
@@ -134,41 +102,52 @@ def _check(
     return (batch, out_channels, *size)
 
 
-def _dense(weight: Tensor) -> Tensor:
-    return weight.contiguous(memory_format=layout_of(weight))
-
-
-class Deform(Operator):
+@register
+@dataclass(slots=True)
+class Deform(Call):
     name = "deform"
-    tensors = ("x", "offset", "mask", "weight", "bias")
-    constants = "int[] geometry"
+    activations = (0, 1, 2)
 
-    def allocate(self, *inputs: Any) -> Sequence[Tensor]:
-        x, offset, mask, weight, bias, geometry = inputs
-        if min(geometry[:4]) < 1 or min(geometry) < 0:
-            raise ValueError(f"{Geometry(*geometry)} has a step below 1 or a padding below 0")
-        return (empty(x, _check(x, offset, mask, weight, bias, Geometry(*geometry))),)
+    x: Tensor
+    offset: Tensor
+    mask: Maybe
+    weight: Tensor
+    bias: Maybe
+    geometry: Geometry
 
-    def forward(self, kernels: DeformKernels, outputs: Sequence[Tensor], *inputs: Any) -> None:
-        x, offset, mask, weight, bias, geometry = inputs
-        kernels.deform_forward(
-            geometry, x, offset, mask, _dense(weight), contiguous(bias), *outputs
-        )
+    def tensors(self) -> tuple[Tensor, Tensor, Maybe, Tensor, Maybe]:
+        return self.x, self.offset, self.mask, self.weight, self.bias
 
-    def backward(self, kernels: DeformKernels, grads: Sequence[Maybe], *arguments: Any) -> None:
-        grad, _, _, x, offset, mask, weight, _, geometry = arguments
-        *sampled, grad_bias = grads
-        if any(wanted is not None for wanted in sampled):
-            kernels.deform_backward(geometry, grad, x, offset, mask, _dense(weight), *sampled)
+    def constants(self) -> tuple[Any, ...]:
+        return (self.geometry,)
+
+    def check(self) -> Sequence[Output]:
+        if min(self.geometry[:4]) < 1 or min(self.geometry) < 0:
+            raise ValueError(f"{self.geometry} has a step below 1 or a padding below 0")
+        return (Output.activation(self.x, _check(*self.tensors(), self.geometry)),)
+
+    def _sampled(self) -> tuple[Tensor, Tensor, Maybe, Tensor]:
+        weight = self.weight.contiguous(memory_format=layout_of(self.weight))
+        return self.x, self.offset, self.mask, weight
+
+    def forward(self, kernels: Kernels, outputs: Sequence[Tensor]) -> str:
+        bias = contiguous(self.bias)
+        return kernels.deform_forward(self.geometry, *self._sampled(), bias, outputs[0])
+
+    def backward(self, kernels: Kernels, incoming: Incoming, grads: Sequence[Maybe]) -> str:
+        grad_x, grad_offset, grad_mask, grad_weight, grad_bias = grads
         if grad_bias is not None:
-            torch.sum(grad, (0, 2, 3), dtype=grad_bias.dtype, out=grad_bias)
+            torch.sum(incoming.grad, (0, 2, 3), dtype=grad_bias.dtype, out=grad_bias)
+        wanted = (grad_x, grad_offset, grad_mask, grad_weight)
+        if all(grad is None for grad in wanted):
+            return ""
+        return kernels.deform_backward(self.geometry, incoming.grad, *self._sampled(), *wanted)
 
-    def reference(self, *inputs: Any) -> Tensor:
-        x, offset, mask, weight, bias, geometry = inputs
-        return reference(x, offset, mask, weight, bias, Geometry(*geometry))
+    def stock(self) -> Results:
+        return ((onnx_node if exporting_to_onnx() else reference)(*self.tensors(), self.geometry),)
 
-    def flops(self, output_shape: Sequence[int], *shapes: Any) -> int:
-        return 2 * prod(output_shape) * prod(shapes[3][1:])
+    def reference(self, kept: Maybe = None) -> Results:
+        return (reference(*self.tensors(), self.geometry),)
 
-
-_native = Deform().register()
+    def flops(self, output: Sequence[int]) -> int:
+        return 2 * prod(output) * prod(self.weight.shape[1:])

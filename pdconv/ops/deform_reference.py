@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels.interface import Maybe
 from .checks import no_autocast, real_dtype
 from .deform_geometry import MAX_SIDE, Geometry
-from .operator import Maybe, is_channels_last
+from .layouts import is_channels_last
 
 
 def reference(

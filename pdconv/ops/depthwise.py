@@ -1,64 +1,75 @@
 """The depthwise stencil."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 from torch import Tensor
 
-from ..stencil import Stencil
+from ..kernels.interface import Kernels, Maybe
+from ..stencil import POINT, Stencil
+from .call import Call, Incoming, Output, Results, stencil_refusal
 from .checks import check_parameters, checked_output_size, contiguous
-from .dispatch import stencil_refusal, use_kernels
-from .operator import Maybe, Operator, empty
-from .reference import convolve_precisely
+from .reference import convolve_precisely, scale_and_shift
+from .registration import register
+from .rounding import convolve_rounded
+from .routing import run
 
 
 def depthwise(x: Tensor, weight: Tensor, bias: Maybe, stencil: Stencil) -> Tensor:
     """Filters each channel with its own taps. `weight` is (C, K)."""
-    if use_kernels("depthwise", x, stencil_refusal(stencil)):
-        return _native(x, weight, bias, stencil.text)
-    _check(x, weight, bias, stencil)
-    return _reference(x, weight, bias, stencil)
+    return run(Depthwise(x, weight, bias, stencil))[0]
 
 
-def _check(x: Tensor, weight: Tensor, bias: Maybe, stencil: Stencil) -> tuple[int, ...]:
-    size = checked_output_size(x, stencil)
-    batch, channels = x.shape[:2]
-    check_parameters(x, weight=(weight, (channels, len(stencil.taps))), bias=(bias, (channels,)))
-    return (batch, channels, *size)
-
-
-def _reference(x: Tensor, weight: Tensor, bias: Maybe, stencil: Stencil) -> Tensor:
-    return convolve_precisely(x, weight.unsqueeze(1), bias, stencil, weight.shape[0]).to(x.dtype)
-
-
-class Depthwise(Operator):
+@register
+@dataclass(slots=True)
+class Depthwise(Call):
     name = "depthwise"
-    tensors = ("x", "weight", "bias")
-    constants = "str stencil"
 
-    def allocate(self, *inputs: Any) -> Sequence[Tensor]:
-        x, weight, bias, stencil = inputs
-        return (empty(x, _check(x, weight, bias, Stencil.parse(stencil))),)
+    x: Tensor
+    weight: Tensor
+    bias: Maybe
+    stencil: Stencil
 
-    def forward(self, kernels: Any, outputs: Sequence[Tensor], *inputs: Any) -> None:
-        x, weight, bias, stencil = inputs
-        kernels.depthwise_forward(
-            Stencil.parse(stencil), x, weight.contiguous(), contiguous(bias), *outputs
+    def tensors(self) -> Sequence[Maybe]:
+        return self.x, self.weight, self.bias
+
+    def constants(self) -> tuple[Any, ...]:
+        return (self.stencil,)
+
+    def check(self) -> Sequence[Output]:
+        size = checked_output_size(self.x, self.stencil)
+        batch, channels = self.x.shape[:2]
+        taps = len(self.stencil.taps)
+        check_parameters(
+            self.x, weight=(self.weight, (channels, taps)), bias=(self.bias, (channels,))
+        )
+        return (Output.activation(self.x, (batch, channels, *size)),)
+
+    def refusal(self, kernels: Kernels) -> str | None:
+        return stencil_refusal(self.stencil)
+
+    def forward(self, kernels: Kernels, outputs: Sequence[Tensor]) -> str:
+        return kernels.depthwise_forward(
+            self.stencil, self.x, self.weight.contiguous(), contiguous(self.bias), outputs[0]
         )
 
-    def backward(self, kernels: Any, grads: Sequence[Maybe], *arguments: Any) -> None:
-        grad, _, _, x, weight, _, stencil = arguments
-        kernels.depthwise_backward(
-            Stencil.parse(stencil), grad, x, weight.contiguous(), None, None, *grads, None
-        )
+    def backward(self, kernels: Kernels, incoming: Incoming, grads: Sequence[Maybe]) -> str:
+        grad_x, grad_weight, grad_bias = grads
+        given = (self.stencil, incoming.grad, self.x, self.weight.contiguous(), None, None)
+        return kernels.depthwise_backward(*given, grad_x, grad_weight, grad_bias, None)
 
-    def reference(self, *inputs: Any) -> Tensor:
-        x, weight, bias, stencil = inputs
-        return _reference(x, weight, bias, Stencil.parse(stencil))
+    def stock(self) -> Results:
+        if self.stencil.text == POINT.text:
+            return (scale_and_shift(self.x, self.weight.squeeze(1), self.bias),)
+        weight = self.weight.unsqueeze(1)
+        return (convolve_rounded(self.x, weight, self.bias, self.stencil, weight.shape[0]),)
 
-    def flops(self, output_shape: Sequence[int], *shapes: Any) -> int:
-        return 2 * prod(output_shape) * shapes[1][1]
+    def reference(self, kept: Maybe = None) -> Results:
+        weight = self.weight.unsqueeze(1)
+        y = convolve_precisely(self.x, weight, self.bias, self.stencil, weight.shape[0])
+        return (y.to(self.x.dtype),)
 
-
-_native = Depthwise().register()
+    def flops(self, output: Sequence[int]) -> int:
+        return 2 * prod(output) * len(self.stencil.taps)

@@ -117,5 +117,13 @@ def per_channel(values: Tensor, x: Tensor) -> Tensor:
     return values.view(-1, *[1] * (x.dim() - 2))
 
 
+def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
+    """Of each channel. Only a batch norm does that in one pass with fp32 values beside 16 bits."""
+    mean = torch.zeros_like(scale)
+    half = torch.full_like(scale, 0.5)  # the variance, and with eps exactly 1
+    shift = mean if shift is None else shift
+    return F.batch_norm(x, mean, half, scale.contiguous(), shift.contiguous(), eps=0.5)
+
+
 def apply_affine(x: Tensor, affine: Tensor | None) -> Tensor:
-    return x if affine is None else x * per_channel(affine[0], x) + per_channel(affine[1], x)
+    return x if affine is None else scale_and_shift(x, affine[0], affine[1])

@@ -6,13 +6,19 @@ last bit is worth that spacing does the rounding.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .dispatch import folds_on_kernels
-from .operator import Maybe, Operator
+from ..kernels.interface import Kernels, Maybe
+from ..stencil import Stencil
+from .call import Call, Incoming, Output, Results
+from .layouts import is_channels_last
+from .reference import convolve
+from .registration import register
+from .routing import run
 
 
 def round_keeping_sum(weight: Tensor, dtype: torch.dtype, channels_last: bool = False) -> Tensor:
@@ -22,54 +28,70 @@ def round_keeping_sum(weight: Tensor, dtype: torch.dtype, channels_last: bool = 
     """
     if weight.dtype == dtype or weight.shape[-1] == 1:
         return weight.to(dtype)
-    if weight.dtype == torch.float32 and folds_on_kernels(weight):
-        return _native(weight, dtype, channels_last)
-    return _reference(weight, dtype)
+    return run(Round(weight, dtype, channels_last))[0].squeeze(3)
 
 
-def _offset_rule(source: torch.dtype, target: torch.dtype) -> tuple[float, float]:
-    """The least that the largest tap counts as, and the factor that makes it the offset."""
-    limits = torch.finfo(target)
-    # The margin leaves room for a largest tap that is rounded up past a power of two.
-    return limits.smallest_normal, (1 + limits.eps) * limits.eps / torch.finfo(source).eps
+def convolve_rounded(
+    x: Tensor, weight: Tensor, bias: Maybe, stencil: Stencil, groups: int
+) -> Tensor:
+    """PyTorch's convolution in x's dtype, with `weight` (out, in / groups, taps) rounded to it."""
+    weight = round_keeping_sum(weight, x.dtype, is_channels_last(x))
+    return convolve(x, weight, None if bias is None else bias.to(x.dtype), stencil, groups)
 
 
-def _reference(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    exact, (least, factor) = weight.detach(), _offset_rule(weight.dtype, dtype)
-    offset = exact.abs().amax(-1, keepdim=True).clamp_min(least) * factor
-    rounded = (exact.cumsum(-1) + offset).diff(prepend=offset)
-    return (rounded + (weight - exact) if weight.requires_grad else rounded).to(dtype)
-
-
-class Round(Operator):
-    """For CPUs, where a wide layer's rounding in PyTorch takes longer than its convolution."""
+@register
+@dataclass(slots=True)
+class Round(Call):
+    """The result is (out, in, taps, 1), a shape that has a channels-last layout."""
 
     name = "round"
-    tensors = ("weight",)
-    constants = "ScalarType dtype, bool channels_last"
+    activations = ()
+    on_weights = True
 
-    def allocate(self, *inputs: Any) -> Sequence[Tensor]:
-        weight, dtype, channels_last = inputs
-        fits = weight.is_cpu and weight.dim() == 3 and weight.dtype == torch.float32
-        if not fits or dtype not in (torch.float16, torch.bfloat16):
-            raise ValueError("round takes fp32 (out, in, taps) on the CPU, and a 16-bit dtype")
-        order = (0, 2, 1) if channels_last else (0, 1, 2)
-        return (torch.empty_permuted(weight.shape, order, dtype=dtype, device=weight.device),)
+    weight: Tensor
+    dtype: torch.dtype
+    channels_last: bool
 
-    def forward(self, kernels: Any, outputs: Sequence[Tensor], *inputs: Any) -> None:
-        weight, dtype, _ = inputs
-        kernels.round_forward(weight, *_offset_rule(weight.dtype, dtype), *outputs)
+    def tensors(self) -> Sequence[Maybe]:
+        return (self.weight,)
 
-    def backward(self, kernels: Any, grads: Sequence[Maybe], *arguments: Any) -> None:
+    def constants(self) -> tuple[Any, ...]:
+        return self.dtype, self.channels_last
+
+    def check(self) -> Sequence[Output]:
+        if self.weight.dim() != 3:
+            raise ValueError(f"weight must be (out, in, taps), not {tuple(self.weight.shape)}")
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        return (Output((*self.weight.shape, 1), self.dtype, layout),)
+
+    def refusal(self, kernels: Kernels) -> str | None:
+        fits = self.weight.dtype == torch.float32 and self.dtype in (torch.float16, torch.bfloat16)
+        return None if fits else "the kernels round only from fp32 to 16 bits"
+
+    def _offset_rule(self) -> tuple[float, float]:
+        """The least that the largest tap counts as, and the factor that makes it the offset."""
+        limits = torch.finfo(self.dtype)
+        # The margin leaves room for a largest tap that is rounded up past a power of two.
+        factor = (1 + limits.eps) * limits.eps / torch.finfo(self.weight.dtype).eps
+        return limits.smallest_normal, factor
+
+    def forward(self, kernels: Kernels, outputs: Sequence[Tensor]) -> str:
+        return kernels.round_forward(self.weight, *self._offset_rule(), outputs[0].squeeze(3))
+
+    def backward(self, kernels: Kernels, incoming: Incoming, grads: Sequence[Maybe]) -> str:
         for grad in grads:
             if grad is not None:
-                grad.copy_(arguments[0])
+                grad.copy_(incoming.grad.squeeze(3))
+        return "a cast"
 
-    def reference(self, *inputs: Any) -> Tensor:
-        return _reference(*inputs[:2])
+    def stock(self) -> Results:
+        weight = self.weight
+        exact = weight.detach()
+        least, factor = self._offset_rule()
+        offset = exact.abs().amax(-1, keepdim=True).clamp_min(least) * factor
+        rounded = (exact.cumsum(-1) + offset).diff(prepend=offset)
+        rounded = rounded + (weight - exact) if weight.requires_grad else rounded
+        return (rounded.to(self.dtype).unsqueeze(3),)
 
-    def flops(self, output_shape: Sequence[int], *shapes: Any) -> int:
-        return 0
-
-
-_native = Round().register()
+    def reference(self, kept: Maybe = None) -> Results:
+        return self.stock()

@@ -63,6 +63,7 @@ LAYERS = [
         (2, 1, 9, 35),
         PLANAR,
     ),
+    ("fold", "rows of taps", dense(14, 19), (2, 14, 3, 5), PLANAR),
     ("dense", "matrix product", dense(14, 19), (2, 14, 9, 35), INTERLEAVED),
     ("dense", "winograd", dense(17, 19), (2, 17, 9, 35), PLANAR),
     ("dense", "few channels", dense(7, 1), (2, 7, 19, 35), PLANAR),

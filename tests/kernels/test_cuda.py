@@ -7,11 +7,10 @@ import pytest
 import torch
 
 import pdconv
-from pdconv.kernels import cuda
-from pdconv.ops.dispatch import use_kernels
-from pdconv.stencil import POINT
+from pdconv.kernels import REGISTRY, cuda
+from pdconv.ops import journal
 
-from ..support.providers import HAS_GPU, emulated_kernels
+from ..support.providers import HAS_GPU, EmulatedKernels, emulated_kernels
 
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
 interpreted = pytest.mark.skipif(HAS_GPU, reason="beside a GPU, Triton does not interpret")
@@ -28,33 +27,28 @@ def test_importing_starts_neither_triton_nor_cuda():
 
 def test_products_decline_old_gpus_and_missing_triton(monkeypatch):
     monkeypatch.setattr(cuda, "_capability", {0: (7, 5), 1: (8, 0)}.get)
-    assert "8.0" in cuda._products_refusal(0)
-    assert cuda._products_refusal(1) is None
+    assert not cuda._has_tensor_cores(0) and cuda._has_tensor_cores(1)
+    kernels = cuda.CudaKernels("no module")
+    assert kernels.lack("dense") is None
     monkeypatch.setattr(cuda, "_has_triton", lambda: False)
-    assert "not installed" in cuda._products_refusal(1)
+    assert "not installed" in kernels.lack("dense")
 
 
 @interpreted
-@emulated
-@pytest.mark.parametrize(
-    ("operator", "channels", "outputs", "dtype", "tf32", "ours"),
-    [
-        ("dense", 48, 144, torch.bfloat16, False, True),
-        ("dense", 240, 24, torch.float32, True, True),
-        ("dense", 24, 24, torch.float32, False, False),
-        ("dense", 24, 24, torch.float64, True, False),
-        ("dense", 128, 128, torch.float16, True, False),
-        ("block", 240, 240, torch.float16, True, True),
-        ("block", 512, 512, torch.float16, True, False),
-    ],
-)
-def test_only_narrow_products_on_tensor_cores_are_ours(
-    provider, monkeypatch, operator, channels, outputs, dtype, tf32, ours
-):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", tf32)
-    with pdconv.backend("auto"):
-        x = torch.empty(1, channels, 1, 1, dtype=dtype)
-        assert use_kernels(operator, x, None, (torch.empty(outputs, channels, 1), POINT)) == ours
+def test_tritons_kernels_work_without_the_cuda_module(monkeypatch):
+    layer, x = pdconv.DiffBlock2d(4, 6), torch.randn(1, 4, 3, 5)
+    expected = layer(x)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setitem(REGISTRY, "cpu", EmulatedKernels("the CUDA kernels were not built"))
+    monkeypatch.setattr(journal, "_warned", set())
+    with pytest.warns(UserWarning, match="were not built") as warnings:
+        training = pdconv.explain(layer, x)
+        with torch.no_grad():
+            inference = pdconv.explain(layer, x)
+            torch.testing.assert_close(layer(x), expected)
+    assert sum("were not built" in str(warning.message) for warning in warnings) == 1
+    assert [(c.operator, c.backward) for c in training if c.native] == [("dense", "Triton")] * 2
+    assert [(c.operator, c.forward) for c in inference if c.native] == [("block", "Triton")]
 
 
 @interpreted

@@ -8,8 +8,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from pdconv.ops.depthwise import Depthwise
-from pdconv.ops.dispatch import kernels_for
 from pdconv.ops.moments import Moments
+from pdconv.ops.providers import kernels_for
 from pdconv.ops.reference import apply_affine
 from pdconv.stencil import POINT, Stencil
 
@@ -66,14 +66,14 @@ def check_depthwise(stencil, x, grad_layout, neighbours):
     weight, bias = parameter(x, channels, len(stencil.taps)), parameter(x, channels)
     out = poisoned(x, shape)
     kernels.depthwise_forward(stencil, x, weight, bias, out)
-    assert_close([out], [Depthwise().reference(*exact(x, weight, bias), stencil.text)])
+    assert_close([out], [Depthwise(*exact(x, weight, bias), stencil).reference()[0]])
 
     affine, carry = companions(x, grad_layout) if neighbours else (None, None)
     grad = activation(shape, x.device, x.dtype, grad_layout, mean=0.5)
     found = [poisoned(tensor) for tensor in (x, weight, bias, affine)]
     kernels.depthwise_backward(stencil, grad, x, weight, affine, carry, *found)
     inputs = exact(x, weight, bias, affine)
-    y = Depthwise().reference(apply_affine(inputs[0], inputs[3]), *inputs[1:3], stencil.text)
+    (y,) = Depthwise(apply_affine(inputs[0], inputs[3]), *inputs[1:3], stencil).reference()
     assert_gradients(found, gradients(y, grad, *inputs), carry)
 
 
@@ -86,7 +86,7 @@ def check_moments(stencil, x, carry_layout, neighbours):
     kernels.moments_forward(stencil, x, weight, affine, moments)
     kernels.moments_backward(stencil, grad, moments, x, weight, affine, carry, *found)
     inputs = exact(x, weight, affine)
-    expected = Moments().reference(*inputs, stencil.text)
+    expected = Moments(*inputs, stencil).reference()[0]
     assert_close([moments], [expected])
     assert_gradients(found, gradients(expected, grad, *inputs), carry)
 
@@ -213,7 +213,7 @@ def test_variance_survives_a_large_mean(provider, layout, stencil):
     weight = parameter(x, 1, 4, len(stencil.taps))
     moments = poisoned(parameter(x, 2, 1, 4))
     kernels_for(x).moments_forward(stencil, x, weight, None, moments)
-    expected = Moments().reference(*exact(x, weight), None, stencil.text)
+    expected = Moments(*exact(x, weight), None, stencil).reference()[0]
     torch.testing.assert_close(moments.cpu().double(), expected, rtol=1e-5, atol=0)
 
 

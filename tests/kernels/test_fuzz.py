@@ -215,14 +215,21 @@ TRIALS = [as_given] * 7 + [with_an_empty_axis, with_a_stranger, with_nan_or_infi
 
 def count_calls(kernels, monkeypatch):
     """Counts the calls of every function that the device's module binds."""
-    calls = Counter({name: 0 for name, value in vars(kernels).items() if callable(value)})
-    for name in calls:
+    bound = {
+        *kernels._entries,
+        "dense_forward",
+        "dense_backward",
+        "block_forward",
+        "block_backward",
+    }
+    calls = Counter({name: 0 for name in bound if hasattr(type(kernels), name) and name[0] != "_"})
+    run = kernels.run
 
-        def counted(*arguments, name=name, kernel=getattr(kernels, name)):  # noqa: B008
-            calls[name] += 1
-            return kernel(*arguments)
+    def counted(entry, arguments):
+        calls[entry] += 1
+        return run(entry, arguments)
 
-        monkeypatch.setattr(kernels, name, counted)
+    monkeypatch.setattr(kernels, "run", counted)
     return calls
 
 

@@ -10,15 +10,15 @@ from ..support.warm_up import warm_up
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="the emulated GPU has no Triton beside a real one")
 
 # Kernels whose size is that of the weights.
-SMALL = ("_arrange", "_add_up")
+SMALL = ("_arrange", "_add_up", "fold_forward", "fold_backward")
 # Ours in a step. The deformable layer also has PyTorch's products and copies.
 LAUNCHES = {
-    "depthwise": 3,
-    "9x9 depthwise": 3,
-    "dense": 6,
-    "block": 5,
-    "block with a shortcut": 8,
-    "block with norms": 12,
+    "depthwise": 6,
+    "9x9 depthwise": 5,
+    "dense": 8,
+    "block": 8,
+    "block with a shortcut": 11,
+    "block with norms": 19,
     "deformable": 2,
 }
 

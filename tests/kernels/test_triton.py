@@ -10,8 +10,9 @@ import torch
 
 import pdconv
 from pdconv.ops.block import Block
+from pdconv.ops.call import Incoming
 from pdconv.ops.dense import Dense
-from pdconv.ops.dispatch import kernels_for
+from pdconv.ops.providers import kernels_for
 from pdconv.ops.rounding import round_keeping_sum
 from pdconv.stencil import POINT, Stencil
 
@@ -88,9 +89,9 @@ def check_dense(stencil, x, outputs, other_layout, neighbours, wanted=(0, 1, 2))
     )
     inputs = exact(x, weight, bias)
     residual = None if neighbours else grad.cpu()
-    expected = Dense().reference(
-        *inputs, residual, stencil.text, neighbours, neighbours, False, False
-    )
+    (expected,) = Dense(
+        *inputs, residual, stencil, neighbours, neighbours, False, False
+    ).reference()
     assert_close([out], [expected], precision_of(x))
 
     found = [
@@ -111,12 +112,12 @@ def check_block(stencil, x, outputs, grad_layout, neighbours):
     )
     tensors = (x, weight, hidden_bias, affine, pointwise, shortcut, bias)
     out = poisoned(x, (len(x), outputs, *x.shape[2:]))
-    Block().forward(kernels, [out], *tensors, stencil.text)
+    Block(*tensors, stencil).forward(kernels, [out])
     inputs = exact(*tensors)
-    expected = Block().reference(*inputs, stencil.text)
+    (expected,) = Block(*inputs, stencil).reference()
     grad = activation(out.shape, x.device, x.dtype, grad_layout, 0.5)
     found = [poisoned(tensor) for tensor in tensors]
-    Block().backward(kernels, found, grad, None, None, *tensors, stencil.text)
+    Block(*tensors, stencil).backward(kernels, Incoming(grad, None, None), found)
     expected = [expected, *gradients(expected, grad, *inputs)]
     assert_close([out, *found], expected, precision_of(x), products=3)
 
@@ -268,9 +269,9 @@ def test_tf32_follows_the_switch_for_convolutions(provider, tf32):
     x = activation((1, 8, 4, 4), provider, layout="interleaved")
     weight, out = parameter(x, 8, 8, 9), poisoned(x)
     kernels_for(x).dense_forward(PLAIN, x, weight, None, None, False, False, out, None)
-    expected = Dense().reference(
-        *exact(x, weight), None, None, PLAIN.text, False, False, False, False
-    )
+    (expected,) = Dense(
+        *exact(x, weight), None, None, PLAIN, False, False, False, False
+    ).reference()
     error = (out.cpu() - expected).norm() / expected.norm()
     assert 1e-5 < error < 2e-3 if tf32 else error < 1e-6
 

@@ -12,7 +12,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import pdconv
-from pdconv.ops.dispatch import use_kernels
 
 from ..support.layers import LAYERS, enlarged, made, step
 from ..support.oracle import assert_matches
@@ -50,18 +49,20 @@ def test_threads_share_a_layer(name):
 
 
 def test_each_thread_has_its_own_backend():
-    x, inside = torch.zeros(1, 1, 1, 1), threading.Barrier(THREADS)
+    inside = threading.Barrier(THREADS)
 
     def work(index):
-        before = use_kernels("pool", x)
+        before = pdconv.get_backend()
         with pdconv.backend("reference" if index % 2 else "native"):
             inside.wait(60)
-            during = use_kernels("pool", x)
+            during = pdconv.get_backend()
             inside.wait(60)
-        return before, during, use_kernels("pool", x)
+        return before, during, pdconv.get_backend()
 
     with pdconv.backend("reference"):
-        assert in_threads(work) == [(True, index % 2 == 0, True) for index in range(THREADS)]
+        assert in_threads(work) == [
+            ("auto", "reference" if index % 2 else "native", "auto") for index in range(THREADS)
+        ]
 
 
 def test_threads_in_different_modes_fill_the_same_caches():

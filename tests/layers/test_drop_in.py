@@ -374,8 +374,8 @@ def test_native_says_why_it_cannot_and_auto_falls_back(layer, reason):
 
 def test_a_build_without_kernels_says_so_once(monkeypatch):
     monkeypatch.setitem(REGISTRY, "cpu", "no compiler")
-    monkeypatch.setattr("pdconv.ops.dispatch._announced", set())
-    with pytest.warns(UserWarning, match="unaccelerated on cpu: no compiler") as caught:
+    monkeypatch.setattr("pdconv.ops.journal._warned", set())
+    with pytest.warns(UserWarning, match="unaccelerated on cpu .* no compiler") as caught:
         assert_matches(pdconv.DiffBlock2d(4, 4), torch.randn(1, 4, 5, 5), 1e-5)
     assert len(caught) == 1
 

@@ -146,7 +146,7 @@ def test_functions_compile():
 
     compiled = compiled_for_any_size(function, "aot_eager")
     for stride in (1, 2):
-        arguments = (torch.randn(2, 4, 9, 10), torch.randn(4, 4, 3, 3), stride)
+        arguments = (torch.randn(2, 4, 9, 10).double(), torch.randn(4, 4, 3, 3).double(), stride)
         torch.testing.assert_close(compiled(*arguments), function(*arguments))
 
 

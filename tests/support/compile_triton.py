@@ -12,7 +12,7 @@ import torch
 
 from pdconv.kernels import triton as kernels
 from pdconv.kernels.triton.races import disassemble
-from pdconv.ops.operator import empty, like
+from pdconv.ops.layouts import empty, like
 from pdconv.stencil import POINT, Stencil
 
 from .machine_code import SHARED_BYTES, cuobjdump

@@ -44,9 +44,6 @@ class _Recorder(EmulatedKernels):
         self.multiprocessors = multiprocessors
         self.launches = []
 
-    def beats_vendor(self, *_):
-        return True
-
     def _launch(self, kernel, *arguments):
         self.entry = getattr(kernel, "__name__", None)
         self.shape = tuple(next(x for x in arguments if isinstance(x, torch.Tensor)).shape)
@@ -80,7 +77,8 @@ def recorded(multiprocessors=MULTIPROCESSORS):
 def layer_step(name, width, side, dtype):
     x = torch.zeros(1, side, side, width, dtype=dtype).movedim(3, 1).requires_grad_()
     with recorded() as launches:
-        y = LAYERS[name](width).to(dtype)(x)
+        with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+            y = LAYERS[name](width)(x)
         y.backward(torch.zeros_like(y))
     return launches
 

@@ -5,7 +5,7 @@ from itertools import product
 import torch
 
 from pdconv.ops.checks import real_dtype
-from pdconv.ops.operator import empty, like
+from pdconv.ops.layouts import empty, like
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 LAYOUTS = ["planar", "interleaved"]

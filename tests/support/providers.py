@@ -11,8 +11,8 @@ import torch
 from pdconv.kernels import REGISTRY, cuda
 from pdconv.kernels.cpu import CpuKernels
 from pdconv.kernels.cuda import CudaKernels
-from pdconv.ops.dispatch import backend
-from pdconv.ops.operator import Operator
+from pdconv.ops import native
+from pdconv.ops.backends import backend
 
 from . import builds
 from .machine_code import SHARED_BYTES
@@ -28,17 +28,27 @@ class EmulatedKernels(CudaKernels):
 
     name = "emulated GPU"
     device = 0
+    on_trial = False  # or "auto" would find emulation too slow
     # So few that small inputs already make blocks loop.
     multiprocessors = 2
     shared_bytes = SHARED_BYTES[90]
 
-    def refusal(self, operator, x):
+    def refusal(self, operator, x, training):
         if HAS_GPU and operator in ("dense", "block"):
             pytest.skip("beside a GPU, Triton compiles and does not interpret")
-        return super().refusal(operator, x)
+        return super().refusal(operator, x, training)
 
     def _launch(self, kernel, *arguments):
         kernel(self.device, self.multiprocessors, self.shared_bytes, 0, self.scratch, *arguments)
+
+    def identity(self, device):
+        return self.name
+
+    def capturing(self):
+        return False
+
+    def synchronize(self, device):
+        pass
 
     def scratch(self, size):
         return torch.full((size,), 255, dtype=torch.uint8)
@@ -57,12 +67,13 @@ def _sanitized_cpu_kernels():
         return CpuKernels("baseline")
 
 
-def _poisoning(method):
-    def run(self, kernels, results, *arguments):
+def _poisoning(allocate):
+    def run(*arguments):
+        results = allocate(*arguments)
         for result in results:
             if result is not None:
                 result.fill_(torch.nan if result.is_floating_point() else 255)
-        return method(self, kernels, results, *arguments)
+        return results
 
     return run
 
@@ -79,9 +90,8 @@ def provider(request, monkeypatch):
         monkeypatch.setitem(REGISTRY, "cpu", _sanitized_cpu_kernels())
     if request.param != "cpu":
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    for operator in Operator.__subclasses__():
-        monkeypatch.setattr(operator, "forward", _poisoning(operator.forward))
-        monkeypatch.setattr(operator, "backward", _poisoning(operator.backward))
+    for name in ("allocate", "allocate_grads"):
+        monkeypatch.setattr(native, name, _poisoning(getattr(native, name)))
     with backend("native"):
         yield torch.device("cuda" if request.param == "cuda" else "cpu")
 

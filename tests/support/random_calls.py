@@ -14,7 +14,7 @@ from torch.func import functional_call
 
 import pdconv
 from pdconv import functional
-from pdconv.ops.dispatch import MAX_SPAN
+from pdconv.ops.call import MAX_SPAN
 from pdconv.plan import MAX_STEP
 
 from .strategies import NAMES

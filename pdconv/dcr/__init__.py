@@ -1,0 +1,1 @@
+"""Difference convolution reparameterisation (DCR): from branches and norms to operators."""
