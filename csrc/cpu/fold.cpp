@@ -48,12 +48,12 @@ struct PaddedMatrix {
 };
 
 template <class R>
-struct Matrices {
+struct BranchMatrices {
   PaddedMatrix<R> of[kMaxBranches];
   R shares[kMaxBranches] = {};
   double cycles = 0;
 
-  Matrices(const Fold& fold, bool transposed) {
+  BranchMatrices(const Fold& fold, bool transposed) {
     const R* rows = fold.matrix.at<R>();
     const int taps = fold.taps();
     for (int b = 0; b < fold.branches; ++b) {
@@ -78,8 +78,8 @@ PDCONV_INLINE void for_each_run(Index inputs, Body&& body) {
 
 // Writes one output's rows of taps: the sum of the branches from `first` to `end`.
 template <class R>
-void fold_output(const Fold& fold, const Matrices<R>& matrices, Index output, int first, int end,
-                 R* out) {
+void fold_output(const Fold& fold, const BranchMatrices<R>& matrices, Index output, int first,
+                 int end, R* out) {
   R factors[kMaxBranches];
   for (int b = first; b < end; ++b) {
     factors[b] = matrices.shares[b] * ChannelNorm<R>(fold, b, output).scale;
@@ -154,7 +154,7 @@ Path fold_forward(int threads, const Fold& fold, bool apart, const Vector& out,
                   const Vector& out_bias, const Vector& used) {
   with_real_type(fold.matrix.dtype, [&](auto real) {
     using R = decltype(real);
-    const Matrices<R> matrices(fold, false);
+    const BranchMatrices<R> matrices(fold, false);
     const Index per_output = fold.inputs() * fold.taps();
     const int parts = useful_threads(threads, matrices.cycles);
     parallel_parts(parts, fold.outputs, [&](int, Index begin, Index end) {
@@ -175,7 +175,7 @@ Path fold_backward(int threads, const Fold& fold, bool apart, const Vector& used
                    const Vector& grad, const Vector& grad_out_bias, const FoldGradients& grads) {
   with_real_type(fold.matrix.dtype, [&](auto real) {
     using R = decltype(real);
-    const Matrices<R> matrices(fold, true);
+    const BranchMatrices<R> matrices(fold, true);
     const Index per_output = fold.inputs() * fold.taps();
     const int parts = useful_threads(threads, matrices.cycles);
     std::vector<std::array<double, kMaxBranches>> grad_shares(parts);

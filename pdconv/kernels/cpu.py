@@ -1,6 +1,7 @@
 """The C++ kernels, for the widest instruction set that this processor has."""
 
 import importlib
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -8,21 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..stencil import Stencil
+from ..stencil import MAX_CACHED, Stencil
+from ..tracing import at_compile_time
 from .interface import Kernels
+
+# Where PyTorch's convolution, oneDNN, takes over. All are estimates from the reasons given, with no
+# measurement of each on record. csrc/cpu/tuning.h has the thresholds among our own paths.
 
 # Past this many weights they outgrow the cache, and oneDNN's blocking wins.
 _MOST_WEIGHTS = 1 << 20
-# Past CDCM's reach, a wide tile is mostly halo.
+# From the span of the networks' widest dilated sum on, a wide tile is mostly halo.
+_LEAST_FAR_SPAN = 25
 _MOST_FAR_WEIGHTS = 100 << 10
 # Where oneDNN has bf16 instructions, it multiplies wide images twice as fast as we do in fp32.
 _MOST_BF16_WEIGHTS = {"dense": 30 << 10, "block": 90 << 10}
 _LEAST_WIDE_CHANNELS = 24
 # Winograd's saving makes up for that a while longer, though not for AMX.
 _MOST_WINOGRAD_BF16_WEIGHTS = 100 << 10
+# A wider span is dilated. oneDNN's bf16 gradients can then be wrong, so it would get fp32 too.
+_MOST_UNDILATED_SPAN = 5
 # The block's vectors run along channels. So few leave them empty, and its steps run faster apart.
-_MOST_THIN_CHANNELS = 4
-_MOST_THIN_ELEMENTS = 8 << 10  # but not on an input so small that each call counts
+_MOST_FEW_CHANNELS = 4
+_MOST_SMALL_ELEMENTS = 8 << 10  # but not on an input so small that each call counts
 
 
 class CpuKernels(Kernels):
@@ -33,24 +41,33 @@ class CpuKernels(Kernels):
         features = torch.cpu.get_capabilities()
         self._vendor_has_bf16 = features.get("avx512_bf16", False)
         self._vendor_has_amx = features.get("amx_tile", False)
-        self._entries = vars(importlib.import_module(f"{__package__}._{instruction_set}"))
+        self._module_name = f"{__package__}._{instruction_set}"
+        self._entries = vars(importlib.import_module(self._module_name))
 
     def run(self, entry: str, arguments: tuple[Any, ...]) -> str:
         return self._entries[entry](torch.get_num_threads(), *arguments)
 
     def beats_vendor(self, operator: str, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
         outputs, inputs = weight.shape[:2]
-        if operator == "block" and max(outputs, inputs) <= _MOST_THIN_CHANNELS:
-            return not torch.compiler.is_compiling() and x.numel() <= _MOST_THIN_ELEMENTS
+        if operator == "block" and max(outputs, inputs) <= _MOST_FEW_CHANNELS:
+            return not torch.compiler.is_compiling() and x.numel() <= _MOST_SMALL_ELEMENTS
         wide = inputs == x.shape[1] and min(outputs, inputs) >= _LEAST_WIDE_CHANNELS
-        # Dilated, oneDNN's bf16 gradients can be wrong, so it would get fp32 too.
-        wide = wide and not (stencil.span > 5 and weight.requires_grad)
+        wide = wide and not (stencil.span > _MOST_UNDILATED_SPAN and weight.requires_grad)
         if not (wide and self._vendor_has_bf16 and x.dtype == torch.bfloat16 and x.dim() == 4):
-            return weight.numel() <= (_MOST_WEIGHTS if stencil.span < 25 else _MOST_FAR_WEIGHTS)
-        winograd = operator == "dense" and len(stencil.taps) in (8, 9) and stencil.stride == (1, 1)
-        if winograd and not self._vendor_has_amx:
+            far = stencil.span >= _LEAST_FAR_SPAN
+            return weight.numel() <= (_MOST_FAR_WEIGHTS if far else _MOST_WEIGHTS)
+        may_save = operator == "dense" and not self._vendor_has_amx
+        if may_save and _suits_winograd(self._module_name, stencil.text, inputs, outputs):
             return weight.numel() <= _MOST_WINOGRAD_BF16_WEIGHTS
         return weight.numel() <= _MOST_BF16_WEIGHTS[operator]
+
+
+@at_compile_time
+@lru_cache(MAX_CACHED)
+def _suits_winograd(module_name: str, stencil: str, inputs: int, outputs: int) -> bool:
+    """The kernels' own rule, but for the image's size, which torch.compile must not read."""
+    module = importlib.import_module(module_name)
+    return module._suits_winograd(Stencil.parse(stencil), inputs, outputs)
 
 
 def instruction_sets() -> list[str]:

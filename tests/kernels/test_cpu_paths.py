@@ -7,9 +7,13 @@ import pytest
 import torch
 
 import pdconv
+from pdconv.kernels import REGISTRY
 from pdconv.kernels.cpu import instruction_sets
+from pdconv.ops.dense import dense as dense_stencil
+from pdconv.stencil import Stencil
 
 from ..support import deform_cases
+from ..support.operators import SQUARE, on_images
 from ..support.oracle import assert_matches, randomised
 from ..support.paths import watch_paths
 from ..support.strategies import TOLERANCE, laid_out
@@ -128,3 +132,29 @@ def test_a_plain_norm_takes_a_scale_and_shift(taken, layout):
     x = laid_out(torch.randn(2, 5, 9, 99), layout)
     assert_matches(randomised(dense(5, 6, norm=True)()), x, TOLERANCE[x.dtype])
     assert taken["moments_backward"] == {PLAIN_NORM}
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    ("offsets", "paths"),
+    [
+        (SQUARE, {"winograd"}),
+        ([(0, x) for x in range(-4, 5)], set()),
+        ([(y, 2 * x) for y, x in SQUARE], set()),
+    ],
+    ids=["square", "line", "oblong"],
+)
+def test_only_winograd_keeps_a_wide_bf16_layer_from_pytorch(monkeypatch, compiled, offsets, paths):
+    taken = watch_paths(monkeypatch)
+    monkeypatch.setattr(REGISTRY["cpu"], "_vendor_has_bf16", True)
+    monkeypatch.setattr(REGISTRY["cpu"], "_vendor_has_amx", False)
+    stencil = Stencil(on_images(offsets))
+
+    def run(x, weight):
+        return dense_stencil(x, weight, None, stencil)
+
+    if compiled:
+        torch.compiler.reset()
+        run = torch.compile(run, backend="aot_eager", fullgraph=True, dynamic=True)
+    run(torch.randn(1, 64, 16, 18).bfloat16(), torch.randn(64, 64, 9))
+    assert taken["dense_forward"] == paths
