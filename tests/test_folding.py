@@ -112,6 +112,16 @@ def test_a_fused_layer_keeps_its_precision_when_cast():
     assert relative_error(y, forward(layer.double(), x.double())) < 0.0025
 
 
+def test_only_a_plain_kernel_that_is_rounded_late_leaks_the_mean():
+    layer = pdconv.CPDC2d(16, 16, groups=16, bias=False)
+    x = (20 + 0.5 * torch.randn(2, 16, 12, 12)).bfloat16()
+    expected = forward(copy.deepcopy(layer).double(), x.double())
+    forms = [pdconv.fold(layer, fused=True), pdconv.fold(layer), pdconv.fold(layer.bfloat16())]
+    with torch.autocast("cpu", torch.bfloat16):
+        fused, late, early = [relative_error(form(x), expected) for form in forms]
+    assert fused < 0.0025 and early < 0.01 and 0.05 < late < 0.1
+
+
 def test_norms_merge_in_nested_sequences():
     inner = nn.Sequential(pdconv.CPDC2d(2, 2), nn.BatchNorm2d(2), pdconv.APDC2d(2, 2))
     last = pdconv.Fused(pdconv.CPDC2d(2, 2), relu=True, channels_last=True)
