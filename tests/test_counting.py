@@ -37,7 +37,8 @@ def test_thop_counts_a_layer_as_folded(name):
     assert layer.training and not any(m._forward_hooks for m in layer.modules())
 
 
-def test_a_subclass_that_is_called_twice_counts_as_two_convolutions(count=by_thop):
+@counters
+def test_a_subclass_that_is_called_twice_counts_as_two_convolutions(count):
     class Own(pdconv.DiffConv2d):
         pass
 
@@ -75,6 +76,8 @@ def test_a_network_counts_as_folded(name, options):
     x, folded = tiny_input(model, 1, 2, (32, 32)), pdconv.fold(model)
     expected = by_thop(folded, x)
     assert by_thop(model, x) == by_thop(pdconv.fold(model, fused=True), x) == expected > 1e5
+    # ptflops also counts each pool and resize that it sees, and sees some of them twice.
+    assert by_ptflops(model, x) == pytest.approx(by_ptflops(folded, x), rel=0.03)
 
 
 def test_torchinfo_is_sent_to_the_folded_model(recwarn):

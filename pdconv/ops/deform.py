@@ -21,7 +21,8 @@ from .checks import (
     widened,
 )
 from .deform_geometry import Geometry, make_geometry
-from .deform_reference import exporting_to_onnx, onnx_node, reference
+from .deform_onnx import exporting_deform_conv, onnx_node
+from .deform_reference import reference
 from .layouts import layout_of
 from .registration import register
 from .routing import run
@@ -144,7 +145,8 @@ class Deform(Call):
         return kernels.deform_backward(self.geometry, incoming.grad, *self._sampled(), *wanted)
 
     def stock(self) -> Results:
-        return ((onnx_node if exporting_to_onnx() else reference)(*self.tensors(), self.geometry),)
+        compute = onnx_node if exporting_deform_conv() else reference
+        return (compute(*self.tensors(), self.geometry),)
 
     def reference(self, kept: Maybe = None) -> Results:
         return (reference(*self.tensors(), self.geometry),)

@@ -1,4 +1,4 @@
-"""Deformable convolution in stock operators: plain PyTorch, and ONNX's DeformConv."""
+"""Deformable convolution in plain PyTorch, with only operators that ONNX has from opset 12."""
 
 from collections.abc import Sequence
 
@@ -33,11 +33,13 @@ def _sample(
     x: Tensor, offset: Tensor, mask: Maybe, kernel: Sequence[int], geometry: Geometry
 ) -> Tensor:
     """Every tap's masked sample, as (N, C * taps, rows, columns)."""
-    channels, height, width = x.shape[1:]
+    batch, channels, height, width = x.shape
     rows, columns = offset.shape[2:]
     offset_groups = offset.shape[1] // (2 * kernel[0] * kernel[1])
-    shape = (offset_groups, *kernel)
-    dy, dx = offset.unflatten(1, (*shape, 2)).unbind(4)
+    taps = (batch, offset_groups, *kernel)
+    pairs = offset.reshape(*taps, 2, rows, columns)
+    dy = pairs.select(4, 0)
+    dx = pairs.select(4, 1)
 
     def steps(count: int, step: int) -> Tensor:
         return torch.arange(count, device=x.device) * step
@@ -48,15 +50,16 @@ def _sample(
     along_x = _neighbours(base_x[:, None, :] - geometry.left, dx, width)
 
     # A corner outside reads the border of zeros: multiplying by zero would spread infinities.
-    pixels = F.pad(x, (1, 1, 1, 1)).flatten(2).unflatten(1, (offset_groups, -1))
-    scale = 1 if mask is None else mask.unflatten(1, shape).to(x.dtype)
+    pixels = F.pad(x, (1, 1, 1, 1)).flatten(2)
+    pixels = pixels.reshape(batch, offset_groups, channels // offset_groups, pixels.shape[2])
+    scale = 1 if mask is None else mask.reshape(*taps, rows, columns).to(x.dtype)
     total = x.new_zeros(())
     for row, row_share in along_y:
         for column, column_share in along_x:
             cells = (row * (width + 2) + column).flatten(2).unsqueeze(2)
             corner = pixels.gather(3, cells.expand(-1, -1, pixels.shape[2], -1))
             total = total + corner * (row_share * column_share * scale).flatten(2).unsqueeze(2)
-    return total.reshape(x.shape[0], channels * kernel[0] * kernel[1], rows, columns)
+    return total.reshape(batch, channels * kernel[0] * kernel[1], rows, columns)
 
 
 def _neighbours(base: Tensor, offset: Tensor, size: int) -> list[tuple[Tensor, Tensor]]:
@@ -69,30 +72,3 @@ def _neighbours(base: Tensor, offset: Tensor, size: int) -> list[tuple[Tensor, T
     low = base + whole.nan_to_num(2 * MAX_SIDE).long() + 1
     fraction = offset - whole
     return [(low.clamp(0, size + 1), 1 - fraction), ((low + 1).clamp(0, size + 1), fraction)]
-
-
-def exporting_to_onnx() -> bool:
-    # The first test keeps torch.onnx, which is slow to import, out of ordinary calls.
-    return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
-
-
-def onnx_node(
-    x: Tensor, offset: Tensor, mask: Maybe, weight: Tensor, bias: Maybe, geometry: Geometry
-) -> Tensor:
-    kernel = [int(length) for length in weight.shape[2:]]
-    inputs = [x, weight, offset, bias, mask]
-    return torch.onnx.ops.symbolic(
-        "DeformConv",
-        [None if tensor is None else tensor.to(x.dtype) for tensor in inputs],
-        {
-            "kernel_shape": kernel,
-            "strides": list(geometry[:2]),
-            "dilations": list(geometry[2:4]),
-            "pads": list(geometry[4:]),
-            "group": _groups(x, weight),
-            "offset_group": int(offset.shape[1]) // (2 * kernel[0] * kernel[1]),
-        },
-        dtype=x.dtype,
-        shape=(x.shape[0], weight.shape[0], *offset.shape[2:]),
-        version=19,
-    )

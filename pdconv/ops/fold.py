@@ -279,7 +279,7 @@ class Fold(Call):
         if self.statistics is not None and not self.frozen:
             return self.statistics
         if kept is None:
-            kept = self._stacked([*self.means, *self.variances], 0.0).unflatten(0, (2, -1))
+            kept = self._stacked([*self.means, *self.variances], 0.0).view(2, -1, self.outputs)
         if self.statistics is None:
             return kept
         sources = [kept if self.frozen >> b & 1 else self.statistics for b in range(len(self.eps))]

@@ -34,7 +34,7 @@ class Window:
         """Spreads (out, in, taps) over (out, in, t, y, x)."""
         if not self._in_order:
             weight = weight @ self._spread.like(weight)
-        return weight.unflatten(2, self.size)
+        return weight.view(*weight.shape[:2], *self.size)  # ONNX can unflatten only from opset 13
 
     def padding(self, stencil: Stencil) -> list[tuple[int, int]]:
         """(before, after) for each axis. Negative amounts crop."""
