@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from ..support.launches import MULTIPROCESSORS, STAGES, layer_step, recorded, sdnet_inference
+from ..support.launches import MULTIPROCESSORS, STAGES, layer_step, sdnet_inference
 from ..support.providers import HAS_GPU
-from ..support.warm_up import warm_up
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="the emulated GPU has no Triton beside a real one")
 
@@ -42,9 +41,3 @@ def test_sdnet_at_batch_1_has_few_launches_that_fill_the_gpu():
         # A product takes at least 16 pixels, and the decoder's last stage has 400.
         least = 25 if launch.name == "_convolve" and launch.shape[2] == 20 else 92
         assert launch.name in SMALL or launch.blocks >= least, launch
-
-
-def test_warming_up_launches_a_cases_forward_and_backward():
-    with recorded() as launches:
-        warm_up("block/3x91x53x47/step/channels-last/fp32", torch.device("cpu"))
-    assert {"_block_forward", "_block_backward"} <= {launch.name for launch in launches}

@@ -1,7 +1,7 @@
 """Every launch that the layers and networks plan for an H100, compiled and checked for races.
 
 `python -m tests.support.plans` compiles one plan of each kind, as the tests do, and with `--all`
-every plan, which takes more than ten times as long.
+every plan, which takes about ten times as long.
 """
 
 import sys

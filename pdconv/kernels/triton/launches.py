@@ -9,6 +9,7 @@ from torch import Tensor
 from triton.compiler import CompiledKernel
 
 from ...stencil import MAX_CACHED
+from ..interface import KernelError
 from .races import Race, find_race
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -46,7 +47,7 @@ class Launch:
             race = _race_in(compiled)
             if race is Race.NONE:
                 return compiled
-        raise RuntimeError(
+        raise KernelError(
             f"as Triton {triton.__version__} compiles it for this GPU, the kernel {compiled.name} "
             f"{race.value}, even without pipelining: try another version of Triton"
         )

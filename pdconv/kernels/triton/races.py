@@ -20,6 +20,8 @@ import triton
 from triton.compiler import CompiledKernel
 from triton.runtime.cache import get_cache_manager
 
+from ..interface import KernelError
+
 
 class Race(Enum):
     NONE = "has no known race"
@@ -48,7 +50,7 @@ def _own_source() -> bytes:
 
 def _inspect(kernel: CompiledKernel) -> Race:
     if "ttgir" not in kernel.asm:
-        raise RuntimeError(
+        raise KernelError(
             f"{kernel.name} cannot be checked for races, as Triton kept only its binary: "
             "unset TRITON_STORE_BINARY_ONLY and empty Triton's cache"
         )
@@ -174,6 +176,6 @@ def _while_running(code: list[str], labels: dict[str, int], start: int) -> Itera
 def _require_products(count: int, code: str) -> None:
     """Code in a form that is new to us must not pass for clean."""
     if not count:
-        raise RuntimeError(
+        raise KernelError(
             f"pdconv cannot read the {code} of Triton {triton.__version__} to check it for races"
         )
