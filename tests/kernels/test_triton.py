@@ -61,10 +61,10 @@ def launched(monkeypatch):
     found = {}
     call = Launch.__call__
 
-    def record(launch, *operands):
-        arguments = zip(launch.kernel.arg_names, (*operands, *launch.arguments), strict=True)
+    def record(launch, *tensors):
+        arguments = zip(launch.kernel.arg_names, (*tensors, *launch.arguments), strict=True)
         found[launch.kernel.fn.__name__] = dict(arguments)
-        call(launch, *operands)
+        call(launch, *tensors)
 
     monkeypatch.setattr(Launch, "__call__", record)
     return found

@@ -47,7 +47,7 @@ def _product(a, b, out, SUM: tl.constexpr, RELU: tl.constexpr):
 
 
 def planted(race, stages=3):
-    """A launch of a product with that race, and its operands."""
+    """A launch of a product with that race, and its tensors."""
     x = torch.empty(4096, dtype=torch.float32 if race is Race.REGISTERS else torch.float16)
     flaws = {"SUM": race is Race.SHARED_MEMORY, "RELU": race is Race.REGISTERS}
     return Launch(_product, 1, **flaws, num_stages=stages), (x, x, torch.empty(4096))
@@ -59,9 +59,9 @@ def launch_planted():
     with launching(90, launched.append):
         for race in Race:
             for stages in (2, 3):
-                launch, operands = planted(race, stages)
-                found = find_race(launch.compile(*operands))
-                launch(*operands)
+                launch, tensors = planted(race, stages)
+                found = find_race(launch.compile(*tensors))
+                launch(*tensors)
                 outcomes[race, stages] = (found, launched[-1].metadata.num_stages)
     return outcomes
 
@@ -74,9 +74,9 @@ def test_each_planted_race_is_found_and_the_kernel_runs_without_pipelining():
 
 
 def launch_incurable():
-    launch, operands = planted(Race.NONE)
+    launch, tensors = planted(Race.NONE)
     with stand_in_driver(90), mock.patch.object(launches, "_race_in", lambda _: Race.REGISTERS):
-        launch(*operands)
+        launch(*tensors)
 
 
 def test_a_kernel_that_still_races_is_refused():
@@ -86,10 +86,10 @@ def test_a_kernel_that_still_races_is_refused():
 
 def count_inspections(folder):
     triton.knobs.cache.dir = str(folder)
-    launch, operands = planted(Race.SHARED_MEMORY)
+    launch, tensors = planted(Race.SHARED_MEMORY)
     counts = []
     with stand_in_driver(90), mock.patch.object(races, "_inspect", wraps=races._inspect) as inspect:
-        compiled = launch.compile(*operands)
+        compiled = launch.compile(*tensors)
 
         def ask_twice():
             assert find_race(compiled) is find_race(compiled) is Race.SHARED_MEMORY

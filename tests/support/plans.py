@@ -73,38 +73,38 @@ def run_networks():
 
 
 def variants(run, multiprocessors=MULTIPROCESSORS):
-    """A launch and its operands for each kernel that Triton would compile in `run()`."""
+    """A launch and its tensors for each kernel that Triton would compile in `run()`."""
     found = {}
 
-    def ask_triton(launch, *operands):
+    def ask_triton(launch, *tensors):
         def keep(kernel, key, *_):
-            found.setdefault((kernel.__name__, key), (launch, operands))
+            found.setdefault((kernel.__name__, key), (launch, tensors))
 
         with mock.patch.object(JITFunction, "_do_compile", keep):
-            launch.compile(*operands)
+            launch.compile(*tensors)
 
     with recorded(multiprocessors), mock.patch.object(Launch, "__call__", ask_triton):
         run()
     return found
 
 
-def named(launch, operands):
-    return dict(zip(launch.kernel.arg_names, (*operands, *launch.arguments), strict=True))
+def named(launch, tensors):
+    return dict(zip(launch.kernel.arg_names, (*tensors, *launch.arguments), strict=True))
 
 
-def in_background(launch, operands):
+def in_background(launch, tensors):
     rows = ROWS.get(launch.kernel.__name__)
-    return rows is not None and named(launch, operands)[rows] >= BACKGROUND_ROWS
+    return rows is not None and named(launch, tensors)[rows] >= BACKGROUND_ROWS
 
 
-def kind(launch, operands):
+def kind(launch, tensors):
     """What shapes a kernel's loop of products: its tiles, and the operands' way to them.
 
     It leaves out the taps' offsets, the exact widths, and all that comes after the loop.
     """
     name = launch.kernel.__name__
-    arguments = named(launch, operands)
-    if not in_background(launch, operands):
+    arguments = named(launch, tensors)
+    if not in_background(launch, tensors):
         return name, arguments.get("PRECISION")
     x = arguments["x"]
 
@@ -134,12 +134,12 @@ class Inspected(NamedTuple):
     runs_into_next_step: bool
 
 
-def inspect_plan(launch, operands):
-    compiled = launch.compile(*operands)  # and not `compile_checked`, which would hide a race
+def inspect_plan(launch, tensors):
+    compiled = launch.compile(*tensors)  # and not `compile_checked`, which would hide a race
     return Inspected(
-        kind(launch, operands),
+        kind(launch, tensors),
         find_race(compiled).name,
-        in_background(launch, operands),
+        in_background(launch, tensors),
         "wgmma" in compiled.asm["ptx"],
         "pendings = 1" in compiled.asm["ttgir"],
     )

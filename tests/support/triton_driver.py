@@ -40,16 +40,16 @@ def launching(architecture, on_launch):
     """Checks the parameters that reach the driver, and calls `on_launch(the compiled kernel)`."""
     call = Launch.__call__
 
-    def checked(launch, *operands):
-        compiled = launch.compile_checked(*operands)
+    def checked(launch, *tensors):
+        compiled = launch.compile_checked(*tensors)
         entry = re.search(r"\.entry[^(]*\((.*?)\)", compiled.asm["ptx"], re.S)[1]
         sizes = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", entry)]
         ctypes.c_int.in_dll(library, "parameter_count").value = len(sizes)
         (ctypes.c_int * 64).in_dll(library, "parameter_bytes")[: len(sizes)] = sizes
         received = (ctypes.c_uint64 * len(sizes)).in_dll(library, "parameters")
-        arguments = zip(launch.kernel.params, (*operands, *launch.arguments), strict=True)
+        arguments = zip(launch.kernel.params, (*tensors, *launch.arguments), strict=True)
         passed = [argument for parameter, argument in arguments if not parameter.is_constexpr]
-        call(launch, *operands)
+        call(launch, *tensors)
         # Triton adds two null pointers to scratch memory.
         assert list(received) == [*_run_time_values(passed), 0, 0], compiled.name
         on_launch(compiled)

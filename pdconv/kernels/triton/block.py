@@ -76,18 +76,18 @@ def block_backward(
 def _plan_forward(gpu: Gpu, stencil: Stencil, x: Pixels, out: Pixels, *parameters: Maybe) -> Launch:
     *_, shortcut, _ = parameters
     channels = triton.next_power_of_2(max(x.channels.value, 16))
-    size = x.data.element_size()
+    element_size = x.data.element_size()
     warps = 4 if channels <= 64 else 8
     # A thread takes as many elements as its registers allow.
     kept = _kept(stencil, parameters)
-    light = kept <= 9 and size == 2 and shortcut is None and in_packs(x) and in_packs(out)
+    light = kept <= 9 and element_size == 2 and shortcut is None and in_packs(x) and in_packs(out)
     elements = 16 if light else 8 if kept <= 17 else 4
     tile_strips = max(min(elements * 32 * warps // channels, 32), 8)
     # The 1x1s stay in shared memory.
     room = 128 * 1024 if gpu.shared_bytes >= 160 * 1024 else 64 * 1024
-    fitting = room // (channels * size * (1 if shortcut is None else 2))
-    fast = on_tensor_cores(gpu, x.data)
-    outputs = tile_side(out.channels.value, min(fitting, 128) if fast else 16)
+    fitting = room // (channels * element_size * (1 if shortcut is None else 2))
+    tensor_cores = on_tensor_cores(gpu, x.data)
+    outputs = tile_side(out.channels.value, min(fitting, 128) if tensor_cores else 16)
     # Each tile of outputs recomputes the hidden layer, which is free only on idle multiprocessors.
     resident = gpu.multiprocessors * _RESIDENT_WARPS // warps
     if tile_count(x, tile_strips) * triton.cdiv(out.channels.value, 32) <= resident:
@@ -106,13 +106,13 @@ def _plan_forward(gpu: Gpu, stencil: Stencil, x: Pixels, out: Pixels, *parameter
 def _plan_backward(
     gpu: Gpu, stencil: Stencil, x: Pixels, grad: Pixels, grad_hidden: Pixels, *parameters: Maybe
 ) -> Callable[..., None]:
-    fast = on_tensor_cores(gpu, x.data)
-    outputs = tile_side(grad.channels.value, 256 if fast else 32)
+    tensor_cores = on_tensor_cores(gpu, x.data)
+    outputs = tile_side(grad.channels.value, 256 if tensor_cores else 32)
     # Again, registers set the limits.
     kept = _kept(stencil, parameters)
     row_bytes = outputs * x.data.element_size()
     crowded = row_bytes > (512 if kept <= 11 else 256)
-    channels = tile_side(x.channels.value, 16 if not fast else 32 if crowded else 64)
+    channels = tile_side(x.channels.value, 16 if not tensor_cores else 32 if crowded else 64)
     warps = 4 if kept <= 11 and outputs <= 64 else 8
     tile_strips = 32 if kept <= 9 and (outputs, row_bytes) == (128, 256) else 16
     programs = triton.cdiv(x.channels.value, channels) * triton.cdiv(grad.channels.value, outputs)

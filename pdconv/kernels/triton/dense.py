@@ -110,12 +110,12 @@ def _plan_convolution(
     bias: Maybe,
 ) -> Launch:
     taps = taps_of(stencil)
-    fast = on_tensor_cores(gpu, x.data)
-    outputs = tile_side(out.channels.value, 64 if fast else 32)
+    tensor_cores = on_tensor_cores(gpu, x.data)
+    outputs = tile_side(out.channels.value, 64 if tensor_cores else 32)
     output_tiles = triton.cdiv(out.channels.value, outputs)
     tile_pixels = 64
-    terms = 32 if fast else 16
-    if fast and _loads_wide(stencil, x):
+    terms = 32 if tensor_cores else 16
+    if tensor_cores and _loads_wide(stencil, x):
         # A program's steps wait for each other. With multiprocessors to spare, it takes fewer.
         # Sizes in between would each be one more kernel to compile.
         busy = tile_count(out, 128) * output_tiles >= _BUSY * gpu.multiprocessors
@@ -151,11 +151,11 @@ def _plan_weight_gradient(
     grad_weight: Maybe,
     grad_bias: Maybe,
 ) -> Callable[..., None]:
-    fast = on_tensor_cores(gpu, x.data)
+    tensor_cores = on_tensor_cores(gpu, x.data)
     all_terms = len(stencil.taps) * x.channels.value
-    outputs = tile_side(grad.channels.value, 64 if fast else 32)
-    terms = tile_side(all_terms, 128 if fast else 32)
-    tile_pixels = 128 // x.data.element_size() if fast else 16
+    outputs = tile_side(grad.channels.value, 64 if tensor_cores else 32)
+    terms = tile_side(all_terms, 128 if tensor_cores else 32)
+    tile_pixels = 128 // x.data.element_size() if tensor_cores else 16
     if stencil.replicate_time and outputs * terms == 64 * 128:
         tile_pixels = min(tile_pixels, 32)  # With the clamped frames, Triton 3.6 would spill.
     term_tiles = 1 if grad_weight is None else triton.cdiv(all_terms, terms)
@@ -164,7 +164,7 @@ def _plan_weight_gradient(
     # A multiprocessor holds two programs. Each writes a whole partial sum, so it takes two tiles.
     tiles_per_part = max(triton.cdiv(tiles, max(2 * gpu.multiprocessors // programs, 1)), 2)
     parts = triton.cdiv(tiles, tiles_per_part)
-    sums = outputs * (terms + (0 if grad_bias is None else tile_pixels))
+    accumulators = outputs * (terms + (0 if grad_bias is None else tile_pixels))
     launch = Launch(
         _weight_gradient,
         programs * parts,
@@ -179,7 +179,7 @@ def _plan_weight_gradient(
         OUTPUTS=outputs,
         TERMS=terms,
         **arithmetic(gpu, x.data),
-        num_warps=4 if _loads_wide(stencil, x) and sums <= 64 * 128 else 8,
+        num_warps=4 if _loads_wide(stencil, x) and accumulators <= 64 * 128 else 8,
         **_PIPELINE,
     )
     return summed(launch, parts, grad_weight, grad_bias)
@@ -201,8 +201,8 @@ def _terms(taps, first, CHANNELS: tl.constexpr, TERMS: tl.constexpr):
 
 
 @triton.jit
-def _gather(x, sample, pixel, step, channel, found):
-    return read_at(x, addresses(x, sample, pixel, channel) + span(x, step), channel, found)
+def _gather(x, sample, pixel, distance, channel, found):
+    return read_at(x, addresses(x, sample, pixel, channel) + span(x, distance), channel, found)
 
 
 @triton.jit
@@ -240,12 +240,12 @@ def _convolve(
     total = tl.zeros((PIXELS, OUTPUTS), REAL)
     for first in range(0, steps * TERMS, TERMS):
         tap, channel, exists = _terms(taps, first, x.channels, TERMS)
-        source, step, found = tapped(taps, tap, pixel, inside, size, x_size)
-        values = _gather(x, sample, source, step, channel, found & exists)
+        source, distance, found = tapped(taps, tap, pixel, inside, size, x_size)
+        values = _gather(x, sample, source, distance, channel, found & exists)
         if RELU_INPUT:
             values = rectified(values, REAL)
         if input_gate is not None:
-            gate = _gather(input_gate, sample, source, step, channel, found & exists)
+            gate = _gather(input_gate, sample, source, distance, channel, found & exists)
             values = gated(values, gate, REAL)
         places = weight + (weight_index(taps, tap) * x.channels + channel * CHANNEL_STRIDE)
         factors = tl.load(places, exists & (output[:, None] < out.channels), 0.0)
@@ -305,8 +305,8 @@ def _weight_gradient(
         if bias_sums is not None:
             bias_total += incoming.to(REAL)
         if weight_sums is not None:
-            source, step, found = tapped(taps, tap, pixel, inside, size, x_size)
-            values = _gather(x, sample, source, step, channel, found & exists)
+            source, distance, found = tapped(taps, tap, pixel, inside, size, x_size)
+            values = _gather(x, sample, source, distance, channel, found & exists)
             if RELU_INPUT:
                 values = rectified(values, REAL)
             incoming = tl.trans(rounded(incoming, PRECISION))

@@ -25,7 +25,7 @@ class Gpu(NamedTuple):
 
 
 class Launch:
-    """A kernel with all its arguments but the operands, which come first."""
+    """A kernel with all its arguments but the tensors, which come first."""
 
     def __init__(self, kernel: Any, programs: int, **arguments: Any) -> None:
         self.kernel = kernel
@@ -34,16 +34,16 @@ class Launch:
         self.options = arguments
         self._run: Callable[..., None] | None = None
 
-    def __call__(self, *operands: Any) -> None:
+    def __call__(self, *tensors: Any) -> None:
         if self._run is None:
-            kernel = self.kernel if INTERPRETED else self.compile_checked(*operands)
+            kernel = self.kernel if INTERPRETED else self.compile_checked(*tensors)
             self._run = kernel[self.programs, 1, 1]
-        self._run(*operands, *self.arguments)
+        self._run(*tensors, *self.arguments)
 
-    def compile_checked(self, *operands: Any) -> CompiledKernel:
+    def compile_checked(self, *tensors: Any) -> CompiledKernel:
         """Machine code without a known race. Both come of pipelining, so that goes if it must."""
         for options in ({}, {"num_stages": 1}):
-            compiled = self.compile(*operands, **options)
+            compiled = self.compile(*tensors, **options)
             race = _race_in(compiled)
             if race is Race.NONE:
                 return compiled
@@ -52,9 +52,9 @@ class Launch:
             f"{race.value}, even without pipelining: try another version of Triton"
         )
 
-    def compile(self, *operands: Any, **options: Any) -> CompiledKernel:
+    def compile(self, *tensors: Any, **options: Any) -> CompiledKernel:
         """For images of any size: the compiler learns no integer that is not a constant."""
-        arguments = zip(self.kernel.params, (*operands, *self.arguments), strict=True)
+        arguments = zip(self.kernel.params, (*tensors, *self.arguments), strict=True)
         shown = [arg if param.is_constexpr else _unremarkable(arg) for param, arg in arguments]
         return self.kernel.warmup(*shown, grid=(1,), **self.options | options)
 
@@ -70,25 +70,25 @@ def _unremarkable(argument: Any) -> Any:
 
 
 def planned(plan: Callable[..., Callable[..., None]]) -> Callable[..., None]:
-    """`planned(plan)(settings, *operands)` is `plan(*settings, *operands)(*operands)`.
+    """`planned(plan)(settings, *tensors)` is `plan(*settings, *tensors)(*tensors)`.
 
-    An operand is a tensor, its `Pixels` or None. The plan must not keep one.
+    Any of `tensors` may come as its `Pixels`, or be None. The plan must not keep one.
     """
     plans: dict[Hashable, Callable[..., None]] = {}
 
-    def run(settings: tuple[Hashable, ...], *operands: Any) -> None:
-        key = (settings, *[None if x is None else _description(x) for x in operands])
+    def run(settings: tuple[Hashable, ...], *tensors: Any) -> None:
+        key = (settings, *[None if x is None else _description(x) for x in tensors])
         launch = plans.get(key)
         if launch is None:
             if len(plans) >= MAX_CACHED:
                 plans.clear()
-            launch = plans[key] = plan(*settings, *operands)
-        launch(*operands)
+            launch = plans[key] = plan(*settings, *tensors)
+        launch(*tensors)
 
     return run
 
 
-def _description(operand: Any) -> Hashable:
+def _description(tensor: Any) -> Hashable:
     """All that a plan, or Triton's choice of machine code, depends on."""
-    x: Tensor = operand[0] if isinstance(operand, tuple) else operand
+    x: Tensor = tensor[0] if isinstance(tensor, tuple) else tensor
     return x.shape, x.stride(), x.dtype, x.data_ptr() % 16 == 0

@@ -17,7 +17,7 @@ _ENTRIES = 32
 def summed(
     launch: Launch, parts: int, weight: Tensor | None, bias: Tensor | None
 ) -> Callable[..., None]:
-    """For a kernel that leaves its last two operands, gradients, as `parts` partial sums."""
+    """For a kernel that leaves its last two tensors, gradients, as `parts` partial sums."""
     if weight is None and bias is None:
         return launch
     counts = [0 if x is None else x.numel() for x in (weight, bias)]
@@ -25,10 +25,10 @@ def summed(
     tile = {"PARTS": _PARTS, "ENTRIES": _ENTRIES}
     add_up = Launch(_add_up, programs, parts=parts, weights=counts[0], biases=counts[1], **tile)
 
-    def run(*operands: Any) -> None:
-        gradients = operands[-2:]
+    def run(*tensors: Any) -> None:
+        gradients = tensors[-2:]
         partials = [None if x is None else x.new_empty(parts, x.numel()) for x in gradients]
-        launch(*operands[:-2], *partials)
+        launch(*tensors[:-2], *partials)
         add_up(*partials, *gradients)
 
     return run

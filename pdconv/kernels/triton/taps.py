@@ -99,7 +99,7 @@ def _within(position, size):
 def tapped(taps, tap, pixel, inside, size, source_size):
     """The source's pixel at the place of `pixel`, how many pixels past it a tap reads, and whether
     the source has that one. Only the last two depend on the tap."""
-    step = 0
+    distance = 0
     if taps.along_t or taps.along_y or taps.along_x:
         # Unsigned division takes half the instructions.
         rows = tl.cast(size.rows, tl.uint32)
@@ -118,17 +118,17 @@ def tapped(taps, tap, pixel, inside, size, source_size):
             end = tl.where(frames == _FIRST_FRAME, 0, size.frames - 1)
             inside = inside & ((frames == _EVERY_FRAME) | (t == end))
         if taps.along_x:
-            step = look_up(taps.x, tap)
-            inside = inside & _within(x + step, source_size.columns)
+            distance = look_up(taps.x, tap)
+            inside = inside & _within(x + distance, source_size.columns)
         if taps.along_y:
             below = look_up(taps.y, tap)
             inside = inside & _within(y + below, source_size.rows)
-            step += below * source_size.columns
+            distance += below * source_size.columns
         if taps.along_t:
             later = look_up(taps.t, tap)
             if taps.clamp_time:
                 later = tl.minimum(tl.maximum(later, -t), source_size.frames - 1 - t)
             else:
                 inside = inside & _within(t + later, source_size.frames)
-            step += later * (source_size.rows * source_size.columns)
-    return pixel, step, inside
+            distance += later * (source_size.rows * source_size.columns)
+    return pixel, distance, inside
