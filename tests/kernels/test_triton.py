@@ -313,5 +313,5 @@ def test_rounding_to_tf32_keeps_nan_and_infinity(provider):
 
 def test_a_sample_with_too_many_pixels_is_refused(provider):
     x = torch.zeros(1, 2, 1, 1, device=provider).expand(1, 2, 2**16, 2**15)
-    with pytest.raises(ValueError, match="2147483648 pixels"):
+    with pytest.raises(RuntimeError, match="2147483648 pixels"):
         kernels_for(x).dense_forward(POINT, x, parameter(x, 2, 2, 1), None, None, 0, 0, x, None)

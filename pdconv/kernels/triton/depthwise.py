@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 
 from ...stencil import MAX_CACHED, Stencil
+from ..interface import KernelError
 from .pixels import MAX_PIXELS, Pixels, addresses, read_at, shared_grain, span
 
 
@@ -67,7 +68,7 @@ def cut_into_strips(
     """The bands that finish soonest if so many tiles run at once, and the tiles that they make."""
     samples, _, rows, columns = activations[0].data.shape
     if samples * columns > MAX_PIXELS:
-        raise ValueError(f"a batch has {samples * columns} columns and blocks take {MAX_PIXELS}")
+        raise KernelError(f"a batch has {samples * columns} columns and blocks take {MAX_PIXELS}")
     # A band first loads its weights and its halo.
     lead_in = stencil.high[1] - stencil.low[1] + 2
 

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...stencil import MAX_CACHED
+from ..interface import KernelError
 from .launches import Gpu, Launch, planned
 
 # Pixel numbers are 32-bit, with room for a tile's overhang. Addresses are 64-bit.
@@ -58,7 +59,7 @@ def _layout(
     channels = shape[1]
     count = prod(shape[2:])
     if count > MAX_PIXELS:
-        raise ValueError(f"a sample has {count} pixels and the GPU kernels take {MAX_PIXELS}")
+        raise KernelError(f"a sample has {count} pixels and the GPU kernels take {MAX_PIXELS}")
     axes = [axis for axis in zip(shape[2:], strides[2:], strict=True) if axis[0] > 1]
     if any(outer != size * inner for (_, outer), (size, inner) in pairwise(axes)):
         return None
