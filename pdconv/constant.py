@@ -1,12 +1,19 @@
 """Small constant tensors, made once for each device and dtype."""
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from .torch_private import jit_is_tracing
 from .tracing import PLAIN_TYPES, transformed
+
+_all_made: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+
+def is_constant(x: Tensor) -> bool:
+    return id(x) in _all_made
 
 
 class Constant:
@@ -26,7 +33,8 @@ class Constant:
             with torch.inference_mode(False):
                 made = torch.tensor(self.values, dtype=dtype, device=other.device)
             if type(made) is Tensor and not transformed():  # or it is a tracer's stand-in
-                self._made[key] = made
+                made = self._made.setdefault(key, made)
+                _all_made[id(made)] = made
         return made
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -38,6 +38,13 @@ def _has_memory(x: Tensor) -> bool:
         return False
 
 
+def _add_each(sums: list[Tensor], terms: list[Tensor]) -> None:
+    for total, term in zip(sums, terms, strict=True):
+        total.add_(term)
+
+
+# In place, and on a GPU in one launch.
+add_all: Callable[[list[Tensor], list[Tensor]], None] = _find("_foreach_add_", _add_each)
 any_autocast_is_on: Callable[[], bool] = _find("_C._is_any_autocast_enabled", _maybe)
 functorch_is_on: Callable[[], bool] = _find("_C._are_functorch_transforms_active", _maybe)
 function_mode_is_on: Callable[[], bool] = _find("_C._is_torch_function_mode_enabled", _maybe)

@@ -1,6 +1,6 @@
 """The tensors of a difference convolution, and the stencils that they fold to."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from ..kernels.interface import Maybe
 from ..ops.checks import check_tensor, widened
 from ..ops.fold import APART, STENCIL, Fold
 from ..ops.moments import moments
-from ..ops.routing import run
+from ..ops.routing import run, run_together
 from ..plan import Plan
 from .norms import Norms, read_norms
 
@@ -56,6 +56,24 @@ class Branches(NamedTuple):
         statistics, x = moments(x, self.apart(), affine, stencil)
         count = x.shape[0] * prod(stencil.output_size(x.shape[2:]))
         return (*self.merged(norms, statistics, count), x)
+
+    def run_together(
+        self,
+        name: Hashable,
+        inputs: Sequence[Maybe],
+        norms: Sequence[Norms | None],
+        calls: Callable[[], Maybe],
+    ) -> Maybe:
+        """`routing.run_together`, for calls on these branches, the norms and the other inputs."""
+        tensors = [*inputs, self.logits, self.bias, *self.weights]
+        settings = [name, self.plan, self.groups]
+        for each in norms:
+            if each is not None and each.group is not None:
+                return calls()  # collectives come between the calls
+            settings.append(each and (each.frozen, each.eps, each.momenta))
+            if each is not None:
+                tensors += (*each.gains, *each.shifts, *each.means, *each.variances, *each.steps)
+        return run_together(tuple(settings), tensors, calls)
 
     def folded(self) -> tuple[Tensor, Maybe]:
         """One weight (out * in / groups, taps) and its bias. Norms use running statistics."""

@@ -35,9 +35,25 @@ def convolve(
     elif norms is not None and norms.use_batch and not branches.is_depthwise():
         y = _finish(_normalised_dense(x, branches, norms), skip, neighbours)
     else:
-        weight, bias, x = branches.merged_for(x, norms, None)
-        y = apply_stencil(x, weight, bias, plan.stencil, branches.groups, skip, neighbours)
+        y = _merged(x, branches, norms, skip, neighbours)
     return ranked_like(y, input)
+
+
+def _merged(
+    x: Tensor, branches: Branches, norms: Norms | None, residual: Maybe, neighbours: Neighbours
+) -> Tensor:
+    """The branches as one stencil."""
+    # A residual, or a depthwise stencil's neighbours, may be PyTorch's work, which no chain holds.
+    chained = residual is None and (neighbours == NONE or not branches.is_depthwise())
+    inner = (residual, neighbours)
+
+    def calls() -> Tensor:
+        weight, bias, source = branches.merged_for(x, norms, None)
+        return apply_stencil(source, weight, bias, branches.plan.stencil, branches.groups, *inner)
+
+    y = branches.run_together(neighbours, (x,), (norms,), calls) if chained else calls()
+    assert y is not None
+    return y
 
 
 def apply_stencil(

@@ -32,6 +32,12 @@ def _plain_tensors(layer: DifferenceConv) -> Branches | None:
     return layer.tensors() if is_plain(layer, DifferenceConv.forward) else None
 
 
+def _as_matrices(
+    pointwise: Tensor, shortcut: Tensor | None, bias: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    return pointwise.flatten(1), None if shortcut is None else shortcut.flatten(1), bias
+
+
 class DiffBlock2d(Countable):
     """skip(x) + pointwise(relu(depthwise(x))): the block of SDNet and PiDiNet.
 
@@ -127,7 +133,7 @@ class DiffBlock2d(Countable):
         if not all(map(is_plain_norm, branches.norms)) or not (norm is None or is_plain_norm(norm)):
             return self
         affine = None if norm is None else torch.stack(norm_affine(norm))
-        tensors = (*branches.folded(), affine, *block_products(*products))
+        tensors = (*branches.folded(), affine, *_as_matrices(*block_products(*products)))
         block = FoldedBlock(branches.plan, self.downsample, *tensors)
         return block if fused else block.stock(products[0].dtype)
 

@@ -30,7 +30,8 @@ def block(
 ) -> Tensor:
     """skip + pointwise @ relu(stencil(affine(x)) + hidden_bias) + bias.
 
-    skip is shortcut @ x, or x. `weight` is (C, K), `affine` (2, C), and the two 1x1s (O, C).
+    skip is shortcut @ x, or x. `weight` is (C, K), `affine` (2, C), and the two 1x1s (O, C) or
+    (O, C, 1, 1).
     """
     return run(Block(x, weight, hidden_bias, affine, pointwise, shortcut, bias, stencil))[0]
 
@@ -39,8 +40,16 @@ def after_depthwise(
     x: Tensor, hidden: Tensor, pointwise: Tensor, shortcut: Maybe, bias: Maybe
 ) -> Tensor:
     """The rest of a block whose hidden values are in memory."""
-    skip = x if shortcut is None else dense(x, shortcut.unsqueeze(2), None, POINT)
-    return dense(hidden, pointwise.unsqueeze(2), bias, POINT, skip, Neighbours(relu_input=True))
+    skip = x if shortcut is None else dense(x, _one_tap(shortcut), None, POINT)
+    return dense(hidden, _one_tap(pointwise), bias, POINT, skip, Neighbours(relu_input=True))
+
+
+def _one_tap(product: Tensor) -> Tensor:
+    return product.unsqueeze(2) if product.dim() == 2 else product.flatten(2)
+
+
+def _matrix(product: Tensor) -> Tensor:
+    return product.contiguous() if product.dim() == 2 else product.flatten(1).contiguous()
 
 
 @register
@@ -80,13 +89,14 @@ class Block(Call):
         size = checked_output_size(x, self.stencil)
         channels = x.shape[1]
         outputs = channels if self.shortcut is None else self.pointwise.shape[0]
+        product = (outputs, channels, 1, 1) if self.pointwise.dim() == 4 else (outputs, channels)
         check_parameters(
             x,
             weight=(self.weight, (channels, len(self.stencil.taps))),
             hidden_bias=(self.hidden_bias, (channels,)),
             affine=(self.affine, (2, channels)),
-            pointwise=(self.pointwise, (outputs, channels)),
-            shortcut=(self.shortcut, (outputs, channels)),
+            pointwise=(self.pointwise, product),
+            shortcut=(self.shortcut, product),
             bias=(self.bias, (outputs,)),
         )
         return (Output.activation(x, (x.shape[0], outputs, *size)),)
@@ -102,7 +112,8 @@ class Block(Call):
         return self.x, weight, contiguous(self.hidden_bias), contiguous(self.affine)
 
     def forward(self, kernels: Kernels, outputs: Sequence[Tensor]) -> str:
-        products = (self.pointwise.contiguous(), contiguous(self.shortcut), contiguous(self.bias))
+        shortcut = None if self.shortcut is None else _matrix(self.shortcut)
+        products = (_matrix(self.pointwise), shortcut, contiguous(self.bias))
         return kernels.block_forward(self.stencil, *self._hidden_layer(), *products, outputs[0])
 
     def backward(self, kernels: Kernels, incoming: Incoming, grads: Sequence[Maybe]) -> str:
@@ -111,13 +122,14 @@ class Block(Call):
         x, weight, hidden_bias, affine = self._hidden_layer()
         grad = incoming.grad
         grad_hidden = like(x)
-        given = (self.stencil, grad, x, weight, hidden_bias, affine, self.pointwise.contiguous())
+        given = (self.stencil, grad, x, weight, hidden_bias, affine, _matrix(self.pointwise))
+        grad_pointwise = None if grad_pointwise is None else _matrix(grad_pointwise)
         first = kernels.block_backward(*given, grad_hidden, grad_pointwise, grad_bias)
         grad_skip: Maybe = grad
         if self.shortcut is not None:
             grad_skip = None if grad_x is None else like(x)
-            matrix = self.shortcut.contiguous().unsqueeze(2)
-            grad_matrix = None if grad_shortcut is None else grad_shortcut.unsqueeze(2)
+            matrix = _one_tap(self.shortcut).contiguous()
+            grad_matrix = None if grad_shortcut is None else _one_tap(grad_shortcut)
             kernels.dense_backward(
                 POINT, grad, x, matrix, False, None, None, grad_skip, grad_matrix, None
             )
@@ -141,8 +153,8 @@ class Block(Call):
         normed = apply_affine(x, self.affine)
         weight = self.weight.unsqueeze(1)
         hidden = convolve(normed, weight, self.hidden_bias, self.stencil, x.shape[1]).relu()
-        skip = x if self.shortcut is None else convolve(x, self.shortcut.unsqueeze(2), None, POINT)
-        y = skip + convolve(hidden, self.pointwise.unsqueeze(2), self.bias, POINT)
+        skip = x if self.shortcut is None else convolve(x, _one_tap(self.shortcut), None, POINT)
+        y = skip + convolve(hidden, _one_tap(self.pointwise), self.bias, POINT)
         return (y.to(self.x.dtype),)
 
     def flops(self, output: Sequence[int]) -> int:

@@ -66,6 +66,11 @@ class Call:
         """The first is never None, and tells the device."""
         raise NotImplementedError
 
+    def first(self) -> Tensor:
+        x = self.tensors()[0]
+        assert x is not None
+        return x
+
     def constants(self) -> tuple[Any, ...]:
         raise NotImplementedError
 
@@ -76,8 +81,8 @@ class Call:
     def check(self) -> Sequence[Output]:
         """The one strict check of the arguments, which the kernels trust. Returns the outputs.
 
-        Its answer is remembered, so it may read only the constants, each tensor's shape, dtype and
-        device, and the first one's strides.
+        Its answer is remembered, so it may read only the constants, and each tensor's shape,
+        strides, dtype and device.
         """
         raise NotImplementedError
 

@@ -127,8 +127,9 @@ class Deform(Call):
             raise ValueError(f"{self.geometry} has a step below 1 or a padding below 0")
         return (Output.activation(self.x, _check(*self.tensors(), self.geometry)),)
 
-    def _sampled(self) -> tuple[Tensor, Tensor, Maybe, Tensor]:
-        weight = self.weight.contiguous(memory_format=layout_of(self.weight))
+    def _sampled(self, grad_weight: Maybe = None) -> tuple[Tensor, Tensor, Maybe, Tensor]:
+        layout = layout_of(self.weight if grad_weight is None else grad_weight)
+        weight = self.weight.contiguous(memory_format=layout)
         return self.x, self.offset, self.mask, weight
 
     def forward(self, kernels: Kernels, outputs: Sequence[Tensor]) -> str:
@@ -142,7 +143,8 @@ class Deform(Call):
         wanted = (grad_x, grad_offset, grad_mask, grad_weight)
         if all(grad is None for grad in wanted):
             return ""
-        return kernels.deform_backward(self.geometry, incoming.grad, *self._sampled(), *wanted)
+        sampled = self._sampled(grad_weight)
+        return kernels.deform_backward(self.geometry, incoming.grad, *sampled, *wanted)
 
     def stock(self) -> Results:
         compute = onnx_node if exporting_deform_conv() else reference

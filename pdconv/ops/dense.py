@@ -140,8 +140,6 @@ class Dense(Call):
         grad_x, grad_weight, grad_bias, grad_residual = grads
         if grad_residual is not None:  # only a direct caller of the operator asks for a copy
             grad_residual.copy_(incoming.grad)
-        if grad_x is None and grad_weight is None and grad_bias is None:
-            return ""
         return kernels.dense_backward(
             self.stencil,
             incoming.grad,

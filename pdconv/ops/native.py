@@ -1,14 +1,14 @@
-"""Runs a call on our kernels, with its backward."""
+"""Replays a chain on our kernels, forward and backward."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from ..kernels.interface import KernelError, Kernels, Maybe
 from ..torch_private import (
+    add_all,
     bare_apply,
     count_dispatch_modes,
     function_mode_is_on,
@@ -16,111 +16,78 @@ from ..torch_private import (
     is_zero_tensor,
 )
 from ..tracing import PLAIN_TYPES, transformed
-from .call import Call, Incoming, Output, Results
+from .call import Call, Incoming, Results
+from .chain import ABSENT, Allocation, Chain, Link
 from .journal import Entry, warn_once
-from .layouts import like
-from .providers import kernels_for
 
 
 class Registered(NamedTuple):
     """The ways into an operator, which `registration.register` makes."""
 
     operator: type[Call]
-    apply: Callable[..., Results]  # its `autograd.Function`
+    apply: Callable[..., Results]  # the `autograd.Function` of the chains that end in it
     # Through PyTorch's dispatcher, for whoever listens there.
     dispatch_forward: Callable[[Call], Sequence[Tensor]]
     dispatch_backward: Callable[[Call, Sequence[bool], Incoming], Sequence[Tensor]]
 
 
 REGISTERED: dict[str, Registered] = {}
+# What `pdconv.explain` is told of each link.
+Entries = Sequence[Entry] | None
 
 
-class Prepared(NamedTuple):
-    """What all calls with the same shapes, dtypes and constants share."""
-
-    kernels: Kernels
-    outputs: Sequence[Output]
-    kinds: list[Any]  # of the saved tensors
-    is_empty: bool  # whether there is nothing for a kernel to read or to write
-    may_fall_back: bool  # whether PyTorch takes over if a kernel cannot be launched
-
-
-def prepare(call: Call, may_fall_back: bool = False) -> Prepared:
-    outputs = call.check()
-    x = first_tensor(call)
-    is_empty = x.numel() == 0 or 0 in outputs[0].shape
-    return Prepared(kernels_for(x), outputs, _kinds(call.saved()), is_empty, may_fall_back)
+def replay(chain: Chain, inputs: Sequence[Maybe], entries: Entries = None) -> Results:
+    if not chain.trains:
+        slots = _forward(chain, inputs, entries)
+        return tuple([slots[slot] for slot in chain.results])
+    last = chain.links[-1].operator
+    results = REGISTERED[last.name].apply(*inputs, (chain, entries))
+    x = inputs[0]
+    if last.passes_input and x is not None and not x.requires_grad:
+        return results[0], x
+    return results
 
 
-def first_tensor(call: Call) -> Tensor:
-    x = call.tensors()[0]
-    assert x is not None
-    return x
+def allocate(like: Tensor, allocations: Sequence[Allocation]) -> list[Tensor]:
+    new = like.new_empty_strided
+    return [new(shape, strides, dtype=dtype) for shape, strides, dtype in allocations]
 
 
-def run_natively(
-    call: Call,
-    tensors: Sequence[Maybe],
-    prepared: Prepared,
-    training: bool,
-    observed: bool = False,
-    entry: Entry | None = None,
-) -> Results:
-    """`tensors` are the call's. The dispatcher costs more than a small kernel, so it is used
-    only if the call is `observed`."""
-    if training:
-        results = REGISTERED[call.name].apply(*tensors, (call, prepared, observed, entry))
-        x = tensors[0]
-        if call.passes_input and x is not None and not x.requires_grad:
-            return results[0], x
-        return results
-    return results_of(call, _forward(call, tensors[0], prepared, observed, entry))
+def forward(call: Call, kernels: Kernels, outputs: Sequence[Tensor], is_empty: bool) -> str:
+    if not is_empty:
+        return call.forward(kernels, outputs)
+    with torch.no_grad():
+        outputs[0].copy_(call.reference()[0])
+    return ""
 
 
-def results_of(call: Call, outputs: Sequence[Tensor]) -> Results:
-    if call.passes_input:
-        return outputs[0], first_tensor(call)
-    return tuple(outputs[: call.result_count()])
-
-
-def allocate(outputs: Sequence[Output], device: torch.device) -> list[Tensor]:
-    return [
-        torch.empty(shape, dtype=dtype, device=device, memory_format=layout)
-        for shape, dtype, layout in outputs
-    ]
-
-
-def forward(call: Call, prepared: Prepared) -> Sequence[Tensor]:
-    return _forward(call, first_tensor(call), prepared, False, None)
-
-
-def _forward(
-    call: Call, x: Any, prepared: Prepared, observed: bool, entry: Entry | None
-) -> Sequence[Tensor]:
-    if observed:
-        return REGISTERED[call.name].dispatch_forward(call)
-    outputs = allocate(prepared.outputs, x.device)
-    if prepared.is_empty:
-        with torch.no_grad():
-            outputs[0].copy_(call.reference()[0])
-        return outputs
-    path = call.forward(prepared.kernels, outputs)
-    if entry is not None:
-        entry.forward = path
-    return outputs
-
-
-def allocate_grads(wanted: Sequence[bool], tensors: Sequence[Maybe]) -> list[Maybe]:
-    return [like(x) if want and x is not None else None for want, x in zip(wanted, tensors)]  # noqa: B905
-
-
-def backward(call: Call, prepared: Prepared, incoming: Incoming, grads: Sequence[Maybe]) -> str:
-    if not prepared.is_empty:
-        return call.backward(prepared.kernels, incoming, grads)
+def backward(
+    call: Call, kernels: Kernels, incoming: Incoming, grads: Sequence[Maybe], is_empty: bool
+) -> str:
+    if not is_empty:
+        return call.backward(kernels, incoming, grads)
     for grad in grads:
         if grad is not None:
             grad.zero_()
     return ""
+
+
+def _forward(chain: Chain, inputs: Sequence[Any], entries: Entries) -> list[Any]:
+    """Returns the slots. The dispatcher costs more than a small kernel, so it is mostly skipped."""
+    slots = chain.blank.copy()
+    slots[chain.inputs] = inputs
+    observed = chain.observed or count_dispatch_modes() or function_mode_is_on()
+    for index, link in enumerate(chain.links):
+        call = link.operator.of(link.tensors(slots), link.constants)
+        if observed:
+            slots[link.outputs] = REGISTERED[call.name].dispatch_forward(call)
+            continue
+        outputs = allocate(inputs[0], link.allocations)
+        slots[link.outputs] = outputs
+        path = forward(call, chain.kernels, outputs, link.is_empty)
+        if entries:
+            entries[index].forward = path
+    return slots
 
 
 def make_apply(name: str) -> Callable[..., Results]:
@@ -130,91 +97,140 @@ def make_apply(name: str) -> Callable[..., Results]:
 
 
 def _forward_and_save(ctx: Any, *arguments: Any) -> Results:
-    call, prepared, observed, entry = arguments[-1]
-    outputs = _forward(call, arguments[0], prepared, observed, entry)
-    save(ctx, call, prepared, outputs, entry)
-    if call.passes_input:
+    chain, entries = arguments[-1]
+    slots = _forward(chain, arguments[:-1], entries)
+    save(ctx, chain, slots, entries)
+    if chain.links[-1].operator.passes_input:
         ctx.set_materialize_grads(False)
-    return results_of(call, outputs)
+    return tuple([slots[slot] for slot in chain.results])
 
 
-def save(
-    ctx: Any, call: Call, prepared: Prepared, outputs: Sequence[Tensor], entry: Entry | None
-) -> None:
-    kept = call.kept()
-    ctx.save_for_backward(None if kept is None else outputs[kept], *call.saved())
-    ctx.rest = (type(call), call.constants(), prepared, call.added(), entry)
+def save(ctx: Any, chain: Chain, slots: Sequence[Maybe], entries: Entries) -> None:
+    ctx.save_for_backward(*[slots[slot] for slot in chain.saved])
+    ctx.rest = (chain, entries)
 
 
-def differentiate(ctx: Any, grad: Maybe, second: Maybe = None) -> tuple[Maybe, ...]:
-    """A gradient or None for each tensor, and a last None."""
-    kept, *tensors = ctx.saved_tensors
-    operator, constants, prepared, added, entry = ctx.rest
-    if _kinds(tensors) != prepared.kinds:  # the kernels would read and write out of bounds
+def differentiate(ctx: Any, *given: Maybe) -> tuple[Maybe, ...]:
+    """From the results' gradients, a gradient or None for each input, and a last None."""
+    chain, entries = ctx.rest
+    saved = ctx.saved_tensors
+    # `module.to()`, or an assignment to `.data`, can change these without autograd's noticing.
+    kinds = [(x.shape, x.dtype, x.device) for x in saved]
+    if kinds != chain.kinds:  # the kernels would read and write out of bounds
         raise RuntimeError(
-            f"a tensor of {operator.name} changed its shape, dtype or device between the forward "
-            f"and the backward: from {prepared.kinds} to {_kinds(tensors)}"
+            f"a tensor of {chain.links[-1].operator.name} changed its shape, dtype or device "
+            f"between the forward and the backward: from {chain.kinds} to {kinds}"
         )
-    if grad is None:
-        return (second, *[None] * len(tensors))
-    call: Call = operator.of(tensors, constants)
-    wanted = ctx.needs_input_grad
-    incoming = Incoming(grad, second, kept)
-    if torch.is_grad_enabled() or transformed() or not has_storage(grad):
-        grads = _reference_backward(call, wanted, incoming)
-    elif is_observed((grad, second, *tensors)):
-        asked = [want and x is not None for want, x in zip(wanted, tensors, strict=False)]
-        found = iter(REGISTERED[call.name].dispatch_backward(call, asked, incoming))
-        grads = [next(found) if want else None for want in asked]
-    else:
-        grads = allocate_grads(wanted, tensors)
+    slots = chain.blank.copy()
+    for slot, x in zip(chain.saved, saved):  # noqa: B905
+        slots[slot] = x
+    in_pytorch = torch.is_grad_enabled() or transformed()
+    observed = chain.observed or count_dispatch_modes() or function_mode_is_on()
+    grads: list[Maybe] = [None] * len(slots)
+    for slot, grad in zip(chain.results, given):  # noqa: B905
+        if grad is not None:
+            grads[slot] = grad
+            in_pytorch = in_pytorch or not has_storage(grad)
+            observed = observed or needs_dispatcher(grad)
+    if not in_pytorch:
         try:
-            path = backward(call, prepared, incoming, grads)
+            return (*_backward(chain, slots, grads, observed, entries), None)
         except KernelError as error:
-            if not prepared.may_fall_back:
+            if not chain.may_fall_back:
                 raise
-            warn_once(grad.device.type, str(error))
-            path = "PyTorch"
-            grads = _reference_backward(call, wanted, incoming)
-        if entry is not None:
-            entry.backward = path
-    if added is not None and wanted[added]:
-        grads[added] = grad
-    return (*grads, None)
+            warn_once(saved[0].device.type, str(error))
+    return (*_reference_backward(chain, slots, given, ctx.needs_input_grad), None)
 
 
-def _reference_backward(call: Call, wanted: Sequence[bool], incoming: Incoming) -> list[Maybe]:
-    grad, second, kept = incoming
+def _backward(
+    chain: Chain, slots: list[Maybe], grads: list[Maybe], observed: bool, entries: Entries
+) -> list[Maybe]:
+    index = len(chain.links)
+    for link in reversed(chain.links):
+        index -= 1
+        grad = grads[link.result]
+        if grad is None:
+            continue
+        grads[link.result] = None
+        if link.wanted:
+            tensors = link.saved(slots)
+            call = link.operator.of(tensors, link.constants)
+            incoming = Incoming(grad, grads[link.second], slots[link.kept])
+            if observed:
+                found = _dispatch_backward(call, link, incoming, len(tensors))
+            else:
+                found = allocate(grad, link.grad_allocations)
+                placed: list[Maybe] = [None] * len(tensors)
+                for (position, _), fresh in zip(link.wanted, found):  # noqa: B905
+                    placed[position] = fresh
+                path = backward(call, chain.kernels, incoming, placed, link.is_empty)
+                if entries:
+                    entries[index].backward = path
+            grads[link.second] = None  # a passed input's is now part of what was found
+            _accumulate(grads, link, found)
+        if link.added != ABSENT:
+            earlier = grads[link.added]
+            grads[link.added] = grad if earlier is None else earlier + grad
+    return grads[chain.inputs]
+
+
+def _dispatch_backward(call: Call, link: Link, incoming: Incoming, count: int) -> Sequence[Tensor]:
+    positions = [position for position, _ in link.wanted]
+    wanted = [position in positions for position in range(count)]
+    return REGISTERED[call.name].dispatch_backward(call, wanted, incoming)
+
+
+def _accumulate(grads: list[Maybe], link: Link, found: Sequence[Tensor]) -> None:
+    """Adds to what was just found, since an earlier gradient may be autograd's own."""
+    sums = []
+    terms = []
+    for (_, slot), fresh in zip(link.wanted, found):  # noqa: B905
+        earlier = grads[slot]
+        grads[slot] = fresh
+        if earlier is not None:
+            sums.append(fresh)
+            terms.append(earlier)
+    if sums:
+        add_all(sums, terms)
+
+
+def _reference_backward(
+    chain: Chain, saved: Sequence[Maybe], given: Sequence[Maybe], wanted: Sequence[bool]
+) -> list[Maybe]:
+    """Repeats the forward in PyTorch, and differentiates that."""
     create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
+    device = next(x for x in saved if x is not None).device
+    slots: list[Any] = chain.blank.copy()
+    with torch.enable_grad(), torch.autocast(device.type, enabled=False):
         # Aliases keep the partial derivatives apart where one input was computed from another.
-        aliases = [None if x is None else x.view_as(x) for x in call.tensors()]
-        results = call.of(aliases, call.constants()).reference(kept)
-    sources = {i: x for i, x in enumerate(aliases) if x is not None and wanted[i]}
-    given = zip(results, (grad, second), strict=False)
-    pairs = [(y, dy) for y, dy in given if dy is not None and y.requires_grad]
+        inputs = [None if x is None else x.view_as(x) for x in saved[chain.inputs]]
+        slots[chain.inputs] = inputs
+        for link in chain.links:
+            if link.wanted or link.added != ABSENT:
+                call = link.operator.of(link.tensors(slots), link.constants)
+                results = call.reference(saved[link.kept])
+            else:  # it needs no gradient, so it saved nothing but what later links read
+                results = (saved[link.result], saved[link.second])
+            slots[link.result] = results[0]
+            if link.second != ABSENT and not link.operator.passes_input:
+                slots[link.second] = results[1]
+    ends = [slots[slot] for slot in chain.results]
+    pairs = [(y, grad) for y, grad in zip(ends, given, strict=False) if grad is not None]
+    pairs = [(y, grad) for y, grad in pairs if y.requires_grad]
+    sources = {i: x for i, x in enumerate(inputs) if x is not None and wanted[i]}
     found: dict[int, Maybe] = {}
     if sources and pairs:
-        ends, seeds = zip(*pairs, strict=True)
+        ys, seeds = zip(*pairs, strict=True)
         grads = torch.autograd.grad(
-            ends, list(sources.values()), seeds, create_graph=create_graph, allow_unused=True
+            ys, list(sources.values()), seeds, create_graph=create_graph, allow_unused=True
         )
         found = dict(zip(sources, grads, strict=True))
-    return [found.get(i) for i in range(len(aliases))]
+    added = chain.links[-1].added
+    if added != ABSENT and slots[added] is None:
+        found[added - chain.inputs.start] = given[0]
+    return [found.get(i) for i in range(len(inputs))]
 
 
-def _kinds(tensors: Sequence[Maybe]) -> list[Any]:
-    """What `module.to()` or an assignment to `.data` can change without autograd's noticing."""
-    return [(x.shape, x.dtype, x.device) for x in tensors if x is not None]
-
-
-def is_observed(tensors: Sequence[Maybe]) -> bool:
-    """Whether a mode or a tensor expects the call to pass through the dispatcher."""
-    for x in tensors:
-        # Lazily negated tensors, and autograd's zeros, do not hold their values in memory.
-        if x is not None and (
-            x.is_neg()
-            or (type(x) is not Parameter and (type(x) not in PLAIN_TYPES or is_zero_tensor(x)))
-        ):
-            return True
-    return count_dispatch_modes() > 0 or function_mode_is_on()
+def needs_dispatcher(x: Tensor) -> bool:
+    """Subclasses do. So do lazily negated tensors and autograd's zeros, which are not in memory."""
+    return type(x) not in PLAIN_TYPES or x.is_neg() or is_zero_tensor(x)

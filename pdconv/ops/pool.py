@@ -19,12 +19,15 @@ def max_pool(x: Tensor) -> Tensor:
     return run(Pool(x))[0]
 
 
-def pooled(images: Output) -> Sequence[Output]:
-    """The pool's result and its winners."""
-    shape = images.shape
+def pooled_shape(shape: Sequence[int]) -> tuple[int, ...]:
     if len(shape) != 4 or shape[2] < 2 or shape[3] < 2:
         raise ValueError(f"input must be images of at least 2x2 to pool, but is {tuple(shape)}")
-    halved = (shape[0], shape[1], shape[2] // 2, shape[3] // 2)
+    return (shape[0], shape[1], shape[2] // 2, shape[3] // 2)
+
+
+def pooled(images: Output) -> Sequence[Output]:
+    """The pool's result and its winners."""
+    halved = pooled_shape(images.shape)
     return Output(halved, images.dtype, images.layout), Output(halved, torch.uint8, images.layout)
 
 

@@ -11,9 +11,12 @@ from .. import torch_private
 from ..kernels.interface import Maybe
 from ..stencil import Stencil
 from . import native
-from .call import Call, Incoming
+from .call import Call, Incoming, Output
+from .chain import Chain, is_empty
 from .checks import check_tensor
 from .deform_geometry import Geometry
+from .layouts import like
+from .providers import kernels_for
 
 _Operator = TypeVar("_Operator", bound=type[Call])
 
@@ -62,6 +65,10 @@ def _spellings(operator: Any) -> dict[str, Spelling]:
     return {field.name: _SPELLINGS[field.type] for field in fields(operator)}
 
 
+def _mutated(operator: Any) -> list[str]:
+    return [field.name for field in fields(operator) if field.metadata.get("mutated")]
+
+
 def register(operator: _Operator) -> _Operator:
     """Defines `torch.ops.pdconv.NAME`, which returns all the outputs, and `NAME_backward`.
 
@@ -69,8 +76,7 @@ def register(operator: _Operator) -> _Operator:
     dispatcher, so torch.compile must be given its stock form.
     """
     spellings = _spellings(operator)
-    described: Any = operator
-    mutated = [field.name for field in fields(described) if field.metadata.get("mutated")]
+    mutated = _mutated(operator)
 
     def arguments(call: Call) -> list[Any]:
         return [spelling.encode(getattr(call, name)) for name, spelling in spellings.items()]
@@ -81,28 +87,30 @@ def register(operator: _Operator) -> _Operator:
 
     def forward(*values: Any) -> list[Tensor]:
         call = rebuilt(values)
-        return list(native.forward(call, native.prepare(call)))
+        described = call.check()
+        outputs = _allocate(described, call.first().device)
+        native.forward(call, kernels_for(call.first()), outputs, is_empty(call, described))
+        return outputs
 
     def fake_forward(*values: Any) -> list[Tensor]:
         call = rebuilt(values)
-        return native.allocate(call.check(), native.first_tensor(call).device)
+        return _allocate(call.check(), call.first().device)
 
     def backward(
         wanted: Sequence[bool], grad: Tensor, second: Maybe, kept: Maybe, *values: Any
     ) -> list[Tensor]:
         call = rebuilt(values)
-        prepared = native.prepare(call)
+        described = call.check()
         incoming = Incoming(grad, second, kept)
-        _check_incoming(call, prepared, incoming)
-        grads = native.allocate_grads(wanted, call.tensors())
-        native.backward(call, prepared, incoming, grads)
+        _check_incoming(call, described, incoming)
+        grads = _allocate_grads(wanted, call)
+        native.backward(call, kernels_for(grad), incoming, grads, is_empty(call, described))
         return [found for found in grads if found is not None]
 
     def fake_backward(
         wanted: Sequence[bool], grad: Tensor, second: Maybe, kept: Maybe, *values: Any
     ) -> list[Tensor]:
-        grads = native.allocate_grads(wanted, rebuilt(values).tensors())
-        return [found for found in grads if found is not None]
+        return [found for found in _allocate_grads(wanted, rebuilt(values)) if found is not None]
 
     plain = [f"{spelling.type} {name}" for name, spelling in spellings.items()]
     marked = [
@@ -115,7 +123,10 @@ def register(operator: _Operator) -> _Operator:
 
     def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         call = rebuilt(inputs)
-        native.save(ctx, call, native.prepare(call), output, None)
+        tensors = call.tensors()
+        wanted = [x is not None and x.requires_grad for x in tensors]
+        chain = Chain.of(call, kernels_for(call.first()), wanted, observed=True)
+        native.save(ctx, chain, [None, *tensors, *output], None)
 
     def differentiate(ctx: Any, grads: Sequence[Maybe]) -> tuple[Maybe, ...]:
         found = native.differentiate(ctx, grads[0])[:-1]
@@ -144,7 +155,7 @@ def register(operator: _Operator) -> _Operator:
         call: Call, wanted: Sequence[bool], incoming: Incoming
     ) -> Sequence[Tensor]:
         _teach_flop_counters()
-        return backward_op(wanted, *incoming, *arguments(call)) if any(wanted) else []
+        return backward_op(wanted, *incoming, *arguments(call))
 
     native.REGISTERED[operator.name] = native.Registered(
         operator, native.make_apply(operator.name), dispatch_forward, dispatch_backward
@@ -162,10 +173,21 @@ def _define(
     return getattr(torch.ops.pdconv, name).default
 
 
-def _check_incoming(call: Call, prepared: native.Prepared, incoming: Incoming) -> None:
+def _allocate(outputs: Sequence[Output], device: torch.device) -> list[Tensor]:
+    return [
+        torch.empty(shape, dtype=dtype, device=device, memory_format=layout)
+        for shape, dtype, layout in outputs
+    ]
+
+
+def _allocate_grads(wanted: Sequence[bool], call: Call) -> list[Maybe]:
+    pairs = zip(wanted, call.tensors(), strict=True)
+    return [like(x) if want and x is not None else None for want, x in pairs]
+
+
+def _check_incoming(call: Call, outputs: Sequence[Output], incoming: Incoming) -> None:
     """For callers other than autograd, whose tensors need not fit each other."""
-    x = native.first_tensor(call)
-    outputs = prepared.outputs
+    x = call.first()
     check_tensor("grad", incoming.grad, outputs[0].shape, x, outputs[0].dtype)
     if call.result_count() > 1:
         check_tensor("second", incoming.second, outputs[1].shape, x, outputs[1].dtype)

@@ -1,68 +1,71 @@
-"""Chooses between our kernels and stock PyTorch, and runs the choice."""
+"""Runs calls by the route chosen for them, and remembers the routes."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..kernels import REGISTRY
-from ..kernels.interface import KernelError, Kernels, Maybe
-from ..torch_private import jit_is_tracing
-from ..tracing import PLAIN_TYPES, at_compile_time, exporting, present_shape, transformed
-from . import journal, native, trials
+from ..constant import is_constant
+from ..kernels.interface import KernelError, Maybe
+from ..torch_private import is_zero_tensor, jit_is_tracing
+from ..tracing import PLAIN_TYPES, transformed
+from . import journal, native
 from .backends import get_backend
 from .call import Call, Results
-from .layouts import layout_of
-from .providers import lookup
-from .registration import decoded, encoded
+from .chain import ABSENT, Chain
+from .choice import choose
+from .providers import kernels_for, lookup
+from .trials import POSTPONED
 from .verdicts import Verdict
 
-DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # Sizes that change with every step must not fill the memory.
-MAX_ROUTES = 4096
+MAX_ROUTES = 1024
 
 
 class Route(NamedTuple):
     verdict: Verdict
-    prepared: native.Prepared | None  # None for stock
+    chain: Chain | None  # None for stock
 
 
 _routes: dict[tuple[Any, ...], Route] = {}
+_STEP_BY_STEP = Route(Verdict.stock("not all of the calls run on our kernels"), None)
 
 
 def run(call: Call) -> Results:
     """The call's results, from whatever the backend in force picks."""
-    tensors = call.tensors()
-    wanted = _wanted(tensors)
     if is_compiling():
         call.check()
-        if not _runs_natively(call, _decide(call, wanted)):
+        if not _runs_natively(call, choose(call, _wanted(call))):
             return call.stock()
-        return native.results_of(call, native.REGISTERED[call.name].dispatch_forward(call))
-    observed = native.is_observed(tensors)
-    key = _key(call, tensors, wanted, observed)
-    verdict, prepared = _routes.get(key) or _route(call, wanted, key)
-    entry = None
-    if journal.thread.entries is not None:
-        entry = journal.Entry(call.name, prepared is not None, verdict.reason)
-        journal.thread.entries.append(entry)
-    if prepared is None:
-        return call.stock()
-    try:
-        return native.run_natively(call, tensors, prepared, True in wanted, observed, entry)
-    except KernelError as error:
-        # What passed its trial in another process may fail to compile in this one.
-        if not prepared.may_fall_back:
-            raise
-        journal.warn_once(native.first_tensor(call).device.type, str(error))
-        if key:
-            _routes[key] = Route(Verdict.stock(str(error)), None)
-        if entry is not None:
-            entry.native = False
-            entry.reason = str(error)
-        return call.stock()
+        return _results(call, native.REGISTERED[call.name].dispatch_forward(call))
+    if _thread.rehearsal is not None:
+        return _thread.rehearsal.add(call)
+    tensors = call.tensors()
+    key = _key((call.name, call.constants()), tensors)
+    verdict, chain = _routes.get(key) or _remember(key, _route(call, _wanted(call)))
+    results = None if chain is None else _replay(chain, tensors, key)
+    if results is not None:
+        return results
+    _note_stock(call, _routes[key].verdict if chain and key in _routes else verdict)
+    return call.stock()
+
+
+def run_together(name: Hashable, inputs: Sequence[Maybe], calls: Callable[[], Maybe]) -> Maybe:
+    """`calls()`, as one chain if all the calls that it makes run on our kernels.
+
+    It is rehearsed once, on empty tensors, for each `name` and description of the `inputs`. So
+    it must depend on those alone, and do nothing to a tensor but give it to `run`.
+    """
+    if is_compiling():
+        return calls()
+    # A tensor that is given twice cannot be told from itself.
+    key = _key((name, len(set(map(id, inputs)))), inputs)
+    chain = (_routes.get(key) or _rehearse(key, inputs, calls)).chain if key else None
+    results = None if chain is None else _replay(chain, inputs, key)
+    return calls() if results is None else results[0]
 
 
 def pays(call: Call) -> bool:
@@ -73,106 +76,159 @@ def pays(call: Call) -> bool:
     tensors = call.tensors()
     wanted = tuple([x is not None for x in tensors]) if torch.is_grad_enabled() else ()
     if is_compiling():
-        return _decide(call, wanted).faster
-    key = _key(call, tensors, wanted, native.is_observed(tensors))
-    verdict = (_routes.get(key) or _route(call, wanted, key)).verdict
-    if not verdict.faster and journal.thread.entries is not None:
-        journal.thread.entries.append(journal.Entry(call.name, False, verdict.reason))
+        return choose(call, wanted).faster
+    key = _key((pays, call.name, call.constants()), tensors)
+    verdict = (_routes.get(key) or _remember(key, Route(choose(call, wanted), None))).verdict
+    if not verdict.faster and _thread.rehearsal is None:
+        _note_stock(call, verdict)
     return verdict.faster
 
 
-def _wanted(tensors: Sequence[Maybe]) -> tuple[bool, ...]:
-    """Which tensors need gradients. It is empty where there are none to be had."""
-    if not torch.is_grad_enabled():
-        return ()
-    return tuple([x is not None and x.requires_grad for x in tensors])
-
-
-def _key(
-    call: Call, tensors: Sequence[Any], wanted: tuple[bool, ...], observed: bool
-) -> tuple[Any, ...]:
-    """All that the check and the choice depend on. It is empty where they must not be kept."""
-    if transformed() or jit_is_tracing():
-        return ()
-    if observed and any(x is not None and type(x) not in PLAIN_TYPES for x in tensors):
-        return ()
+def _key(name: Hashable, tensors: Sequence[Any]) -> tuple[Any, ...]:
+    """All that checks and choices depend on. It is empty where they must not be remembered."""
     x = tensors[0]
+    if type(x) not in PLAIN_TYPES or transformed() or jit_is_tracing() or x.is_sparse:
+        return ()
     kernels = lookup(x)
     switches = None
     if not isinstance(kernels, str) and kernels.on_trial:
         switches = (kernels.switches(), torch.are_deterministic_algorithms_enabled())
-    kinds = [x if x is None else (x.shape, x.dtype, x.device) for x in tensors]
-    settings = (call.name, get_backend(), kernels, switches, call.constants())
-    return (settings, wanted, x.stride(), *kinds)
+    kinds = [
+        x
+        if x is None
+        else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_neg())
+        if type(x) is _Parameter or (type(x) is Tensor and not is_zero_tensor(x))
+        else type(x)
+        for x in tensors
+    ]
+    return (name, get_backend(), kernels, switches, torch.is_grad_enabled(), *kinds)
 
 
-def _route(call: Call, wanted: tuple[bool, ...], key: tuple[Any, ...]) -> Route:
-    call.check()
-    verdict = _decide(call, wanted)
-    may_fall_back = get_backend() == "auto"
-    prepared = native.prepare(call, may_fall_back) if _runs_natively(call, verdict) else None
-    route = Route(verdict, prepared)
-    if key and verdict is not trials.POSTPONED:
+_Parameter = torch.nn.Parameter
+
+
+def _remember(key: tuple[Any, ...], route: Route) -> Route:
+    # A type stands in a key for a tensor that has no plain description.
+    if key and route.verdict is not POSTPONED and not any(isinstance(k, type) for k in key):
         if len(_routes) >= MAX_ROUTES:
             _routes.clear()
         _routes[key] = route
     return route
 
 
+def _wanted(call: Call) -> tuple[bool, ...]:
+    """Which tensors need gradients. It is empty where there are none to be had."""
+    if not torch.is_grad_enabled():
+        return ()
+    return tuple([x is not None and x.requires_grad for x in call.tensors()])
+
+
 def _runs_natively(call: Call, verdict: Verdict) -> bool:
     return verdict.faster or (verdict.right and call.raced_by_caller)
 
 
-def _decide(call: Call, wanted: tuple[bool, ...]) -> Verdict:
-    backend = get_backend()
-    if backend == "reference":
-        return Verdict.stock('the backend is "reference"')
-    x = native.first_tensor(call)
-    kernels = lookup(x)
-    refusal = _refusal(call, kernels, x, True in wanted)
-    if refusal and backend == "native" and not call.on_weights:
-        raise RuntimeError(f"no native {call.name} kernel applies: {refusal}")
-    if refusal or isinstance(kernels, str):
-        return Verdict.stock(str(refusal))
-    if backend == "native":
-        return Verdict(True, True, 'the backend is "native"')
-    if kernels.on_trial and x.numel() > 0:
-        tensors = [
-            x if x is None else (present_shape(x), x.dtype, layout_of(x)) for x in call.tensors()
-        ]
-        constants = encoded(call.constants())
-        return _tried(call.name, tuple(tensors), constants, wanted, x.device)
-    if call.beats_vendor(kernels):
-        return Verdict(True, True, "ours is the faster by this device's fixed rules")
-    return Verdict.stock("PyTorch's is the faster by this device's fixed rules")
+def _results(call: Call, outputs: Sequence[Tensor]) -> Results:
+    if call.passes_input:
+        return outputs[0], call.first()
+    return tuple(outputs[: call.result_count()])
 
 
-def _refusal(call: Call, kernels: Kernels | str, x: Tensor, training: bool) -> str | None:
-    if transformed():
-        return "torch.func and forward-mode differentiation run on plain PyTorch"
-    if exporting() or torch.jit.is_tracing():
-        return "exported and traced graphs hold only stock operators"
-    lack = kernels if isinstance(kernels, str) else kernels.lack(call.name)
-    if lack or isinstance(kernels, str):
-        if x.device.type in REGISTRY:
-            _warn_once(x.device.type, str(lack))
-        return lack
-    if x.dtype not in DTYPES:
-        return f"the kernels do not take {x.dtype}"
-    return call.refusal(kernels) or kernels.refusal(call.name, x, training)
+def _route(call: Call, wanted: tuple[bool, ...]) -> Route:
+    call.check()
+    verdict = choose(call, wanted)
+    if not _runs_natively(call, verdict):
+        return Route(verdict, None)
+    observed = any(x is not None and native.needs_dispatcher(x) for x in call.tensors())
+    kernels = kernels_for(call.first())
+    chain = Chain.of(call, kernels, wanted, observed, get_backend() == "auto", verdict.reason)
+    return Route(verdict, chain)
 
 
-_warn_once = at_compile_time(journal.warn_once)
+def _replay(chain: Chain, inputs: Sequence[Any], key: tuple[Any, ...]) -> Results | None:
+    """None if a kernel failed, as one may that passed its trial in another process."""
+    listed = journal.thread.entries
+    entries = None
+    if listed is not None:
+        entries = [journal.Entry(link.operator.name, True, link.reason) for link in chain.links]
+    try:
+        results = native.replay(chain, inputs, entries)
+    except KernelError as error:
+        if not chain.may_fall_back:
+            raise
+        journal.warn_once(inputs[0].device.type, str(error))
+        _remember(key, Route(Verdict.stock(str(error)), None))
+        return None
+    if listed is not None and entries is not None:
+        listed += entries
+    return results
 
 
-@at_compile_time
-def _tried(
-    name: str,
-    tensors: Sequence[trials.Description | None],
-    constants: Sequence[Any],
-    wanted: Sequence[bool],
-    device: torch.device,
-) -> Verdict:
-    operator = native.REGISTERED[name].operator
-    constants = decoded(operator, constants)
-    return trials.verdict_on(trials.Trial(operator, tensors, constants, wanted, device))
+def _note_stock(call: Call, verdict: Verdict) -> None:
+    if journal.thread.entries is not None:
+        journal.thread.entries.append(journal.Entry(call.name, False, verdict.reason))
+
+
+class _BrokenChainError(Exception):
+    """A rehearsal met a call that cannot be a link."""
+
+
+class _Rehearsal:
+    """Makes a chain of the calls that it is given, and runs none of them."""
+
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        self.chain = Chain(inputs, kernels_for(inputs[0]), False, get_backend() == "auto")
+        # By `id`, each tensor and its slot. Holding the tensor keeps its id its own.
+        self._known = {id(x): (x, index + 1) for index, x in enumerate(inputs) if x is not None}
+
+    def slot_of(self, x: Maybe) -> int:
+        if x is None:
+            return ABSENT
+        if id(x) not in self._known:
+            if not is_constant(x):
+                raise _BrokenChainError
+            self._known[id(x)] = (x, self.chain.add_constant(x))
+        return self._known[id(x)][1]
+
+    def add(self, call: Call) -> Results:
+        slots = [self.slot_of(x) for x in call.tensors()]
+        outputs = call.check()
+        wanted = _wanted(call)
+        verdict = choose(call, wanted)
+        if not _runs_natively(call, verdict):
+            raise _BrokenChainError
+        result_slots = self.chain.add(call, outputs, slots, wanted, verdict.reason)
+        empty = native.allocate(call.first(), self.chain.links[-1].allocations)
+        for result in empty[: call.result_count()]:
+            result.requires_grad_(True in wanted)
+        results = _results(call, empty)
+        self._known |= {id(y): (y, slot) for y, slot in zip(results, result_slots, strict=True)}
+        return results
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.rehearsal: _Rehearsal | None = None
+
+
+_thread = _Thread()
+
+
+def _rehearse(key: tuple[Any, ...], inputs: Sequence[Any], calls: Callable[[], Maybe]) -> Route:
+    present = [x for x in inputs if x is not None]
+    kernels = lookup(inputs[0])
+    is_plain = len(set(map(id, present))) == len(present)
+    if isinstance(kernels, str) or not is_plain or any(map(native.needs_dispatcher, present)):
+        return _remember(key, _STEP_BY_STEP)
+    rehearsal = _Rehearsal(inputs)
+    _thread.rehearsal = rehearsal
+    try:
+        result = calls()
+        if result is not None:
+            rehearsal.chain.results = [rehearsal.slot_of(result)]
+            return _remember(key, Route(Verdict(True, True, ""), rehearsal.chain))
+    except _BrokenChainError:
+        pass
+    finally:
+        _thread.rehearsal = None
+    # While a graph is captured, a kernel may only be waiting for its trial.
+    return _STEP_BY_STEP if kernels.capturing() else _remember(key, _STEP_BY_STEP)

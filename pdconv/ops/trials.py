@@ -20,6 +20,7 @@ from ..kernels.interface import KernelError, Kernels, Maybe
 from . import native, verdicts
 from .backends import backend
 from .call import Call, Results
+from .chain import Chain
 from .journal import warn_once
 from .providers import kernels_for
 from .verdicts import Verdict
@@ -183,8 +184,8 @@ class _Inventor:
 
 def _on_kernels(call: Call) -> Results:
     tensors = call.tensors()
-    training = any(x is not None and x.requires_grad for x in tensors)
-    return native.run_natively(call, tensors, native.prepare(call), training)
+    wanted = [x is not None and x.requires_grad for x in tensors]
+    return native.replay(Chain.of(call, kernels_for(call.first()), wanted), tensors)
 
 
 def _step(call: Call, results: Results, grads: Sequence[Tensor]) -> list[Tensor]:
@@ -207,7 +208,7 @@ def _fault(call: Call, make_up: _Inventor) -> str | None:
         return "gave a result that is not finite"
     if not all(map(torch.equal, ours, _step(call, _on_kernels(call), grads))):
         return "gave two results for one input"
-    dtype = native.first_tensor(call).dtype
+    dtype = call.first().dtype
     # Whether or not fp32 products use TF32, they are allowed its precision.
     tolerance = 4 * torch.finfo(torch.float16 if dtype == torch.float32 else dtype).eps + 1e-9
     error = _largest_error(call, grads, ours)
@@ -217,7 +218,7 @@ def _fault(call: Call, make_up: _Inventor) -> str | None:
 def _largest_error(call: Call, grads: Sequence[Tensor], ours: Sequence[Tensor]) -> float:
     """Against the reference in fp64, as a share of each tensor's largest value."""
     tensors = call.tensors()
-    x = native.first_tensor(call)
+    x = call.first()
     batched = call.activations if call.per_sample else ()
     length = max(1, _REFERENCE_VALUES * len(x) // x.numel())
     batches = [slice(start, start + length) for start in range(0, len(x), length)]

@@ -71,8 +71,7 @@ def _poisoning(allocate):
     def run(*arguments):
         results = allocate(*arguments)
         for result in results:
-            if result is not None:
-                result.fill_(torch.nan if result.is_floating_point() else 255)
+            result.fill_(torch.nan if result.is_floating_point() else 255)
         return results
 
     return run
@@ -90,8 +89,7 @@ def provider(request, monkeypatch):
         monkeypatch.setitem(REGISTRY, "cpu", _sanitized_cpu_kernels())
     if request.param != "cpu":
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    for name in ("allocate", "allocate_grads"):
-        monkeypatch.setattr(native, name, _poisoning(getattr(native, name)))
+    monkeypatch.setattr(native, "allocate", _poisoning(native.allocate))
     with backend("native"):
         yield torch.device("cuda" if request.param == "cuda" else "cpu")
 
