@@ -177,10 +177,12 @@ def dense_stencil(
     """
     if not isinstance(taps, Stencil):
         raise TypeError(f"taps must come from make_stencil, not be a {type(taps).__name__}")
-    check_activation("input", input, (3, 4, 5))
+    rank = input.dim() if isinstance(input, Tensor) else 0
+    if not 3 <= rank <= 5:
+        check_activation("input", input, (3, 4, 5))
     if weight.dim() != 3:
         raise ValueError(f"weight must be (out, in, taps), not {tuple(weight.shape)}")
-    rank = max(input.dim(), 4)
+    rank = max(rank, 4)
     x = prepared_input(input, rank, weight.shape[1], weight)
     if residual is not None:
         residual = autocast(residual if input.dim() == rank else residual.unsqueeze(0))

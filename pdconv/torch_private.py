@@ -112,5 +112,10 @@ def buffer_of(module: nn.Module, name: str) -> Any:
     return own[name] if name in own else getattr(module, name)
 
 
+def child_of(module: nn.Module, name: str) -> Any:
+    own = module._modules
+    return own[name] if name in own else getattr(module, name)
+
+
 def own_modules(module: nn.Module) -> dict[str, Any]:
     return module._modules

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pdconv.extending import is_plain_conv, is_plain_norm
+from pdconv.extending import is_plain_conv, is_plain_norm, parameter_of
 
 from .steps import (
     SQUARE,
@@ -59,11 +60,12 @@ class CDCM(Composed):
         return is_pointwise(self.reduce) and (self.norm is None or is_plain_norm(self.norm))
 
     def compose(self) -> list[Conv]:
-        kernels = [layer.weight.flatten(2) for layer in self.dilated.values()]
-        weight = torch.cat(kernels, 2)
+        kernels = [parameter_of(layer, "weight") for layer in self.dilated.values()]
+        weight = (kernels[0] if len(kernels) == 1 else torch.stack(kernels, 2)).flatten(2)
         if self.has_identity:
             # The identity is free as a part of the first kernel's centre.
-            weight[:, :, 4] += torch.eye(len(weight), dtype=weight.dtype, device=weight.device)
+            identity = torch.eye(weight.shape[0], dtype=weight.dtype, device=weight.device)
+            weight = weight + F.pad(identity.unsqueeze(2), (4, weight.shape[2] - 5))
         normed = self.norm is not None
         return [
             Conv.of(self.reduce, relu_input=not normed),
@@ -139,17 +141,17 @@ class TopDownHead(Composed):
 
     def compose(self) -> list[Step]:
         last, *others = self.merges
-        row = last.weight.flatten()
+        row = last.weight.flatten(2)  # as a 1x1's weight, (1, channels, 1)
         bias = last.bias
         rows = []
         for merge in others:
-            own, coarser = row.split(self.width)
+            own, coarser = row.chunk(2, 1)
             rows.append(own)
             # Sums of products, as autocast would round a matrix product's operands.
-            row = (coarser[:, None] * merge.weight.flatten(1)).sum(0)
-            bias = bias + (coarser * merge.bias).sum()
-        rows += row.split(self.width)
-        return [*[Conv([own[None, :, None]]) for own in rows], Shift(bias)]
+            row = (coarser * merge.weight.flatten(1)).sum(1).unsqueeze(2)
+            bias = bias + coarser.flatten().dot(merge.bias)
+        rows += row.chunk(row.shape[1] // self.width, 1)
+        return [*[Conv([own]) for own in rows], Shift(bias)]
 
     @staticmethod
     def run(

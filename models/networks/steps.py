@@ -13,6 +13,7 @@ from pdconv.extending import (
     conv_settings,
     is_plain_conv,
     merge_norm,
+    parameter_of,
     refresh_weights,
 )
 from pdconv.functional import batch_norm, dense_stencil, make_stencil
@@ -112,7 +113,9 @@ class Conv:
 
     @staticmethod
     def of(layer: nn.Conv2d, **options: Any) -> "Conv":
-        return Conv([layer.weight.flatten(2)], layer.bias, **options)
+        return Conv(
+            [parameter_of(layer, "weight").flatten(2)], parameter_of(layer, "bias"), **options
+        )
 
     def __call__(self, *inputs: Tensor, residual: Tensor | None = None) -> Tensor:
         if self.norm is not None and not self.norm.training and self.norm.running_mean is not None:

@@ -13,6 +13,15 @@ def prepared_input(
     input: Tensor, rank: int, channels: int, weight: Tensor, any_precision: bool = False
 ) -> Tensor:
     """Checks a user's input against its layer. Returns it batched and, under autocast, cast."""
+    # The usual case, told quickly. The operators check all that the kernels rely on.
+    if (
+        type(input) is Tensor
+        and input.dim() == rank
+        and input.dtype is weight.dtype
+        and input.size(1) == channels
+        and input.device == weight.device
+    ):
+        return autocast(input)
     check_activation("input", input, (rank - 1, rank))
     x = input if input.dim() == rank else input.unsqueeze(0)
     if x.shape[1] != channels:

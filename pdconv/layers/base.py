@@ -13,6 +13,7 @@ from ..dcr.convolution import convolve
 from ..held import is_plain_norm, refresh_weights
 from ..patterns import Branch
 from ..plan import Plan
+from ..torch_private import child_of, parameter_of
 from .folded import FoldedConv
 from .leaf import as_leaf
 from .stock import stock_convolution
@@ -120,15 +121,15 @@ class DifferenceConv(Countable):
                     tensors.logits[b] = float(pattern.name != "conv")
 
     def tensors(self) -> Branches:
+        plan = self.plan
+        bias = parameter_of(self, "bias")
         if self._single:
-            return Branches(self.plan, (self.weight,), None, self.bias, self.groups)
-        holder = self.weights
-        # Indexing a ParameterList takes microseconds, and only reparametrised weights need it.
-        weights: Any = [holder._parameters.get(key) for key in self.plan.keys]
-        if any(weight is None for weight in weights):
-            refresh_weights(holder)
-            weights = [getattr(holder, key) for key in self.plan.keys]
-        return Branches(self.plan, weights, self.logits, self.bias, self.groups, list(self.norms))
+            return Branches(plan, (parameter_of(self, "weight"),), None, bias, self.groups)
+        holder = child_of(self, "weights")
+        refresh_weights(holder)
+        weights = [parameter_of(holder, key) for key in plan.keys]
+        norms = [*child_of(self, "norms")]
+        return Branches(plan, weights, parameter_of(self, "logits"), bias, self.groups, norms)
 
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, fx.Proxy):

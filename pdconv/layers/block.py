@@ -16,6 +16,7 @@ from ..dcr.norms import norm_affine
 from ..held import conv_settings, is_plain, is_plain_conv, is_plain_norm
 from ..ops.dense import Neighbours
 from ..patterns import DEFAULT_BRANCHES, Branch
+from ..torch_private import child_of, parameter_of
 from .base import DifferenceConv
 from .folded import FoldedBlock, FoldedConv
 from .image import DiffConv2d
@@ -91,10 +92,9 @@ class DiffBlock2d(Countable):
 
     def _plain_parts(self) -> tuple[Branches, _Products, nn.Module | None] | None:
         """What the one operator takes, unless a submodule must really be called."""
-        depthwise = self.depthwise
-        pointwise = self.pointwise
-        shortcut = self.shortcut
-        norm = self.input_norm
+        depthwise = child_of(self, "depthwise")
+        pointwise = child_of(self, "pointwise")
+        shortcut = child_of(self, "shortcut")
         branches = _plain_tensors(depthwise)
         if (
             branches is None
@@ -104,10 +104,13 @@ class DiffBlock2d(Countable):
             or not (shortcut is None or is_plain_conv(shortcut, _POINT))
         ):
             return None
-        skip: tuple[Tensor | None, Tensor | None] = (
-            (None, None) if shortcut is None else (shortcut.weight, shortcut.bias)
+        products = (
+            parameter_of(pointwise, "weight"),
+            parameter_of(pointwise, "bias"),
+            None if shortcut is None else parameter_of(shortcut, "weight"),
+            None if shortcut is None else parameter_of(shortcut, "bias"),
         )
-        return branches, (pointwise.weight, pointwise.bias, *skip), norm
+        return branches, products, child_of(self, "input_norm")
 
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, fx.Proxy):

@@ -37,9 +37,10 @@ class Link(NamedTuple):
     second: int
     kept: int
     added: int  # if its gradient is wanted
-    # The gradients that the kernels write: where each is among the call's tensors, and its slot.
-    wanted: Sequence[tuple[int, int]]
+    # The gradients that the kernels write, and the slots of the tensors that they belong to.
     grad_allocations: Sequence[Allocation]
+    wanted: Sequence[int]
+    placed: Gather  # from None and those gradients, to one of them for each of the call's tensors
 
 
 class Chain:
@@ -103,9 +104,11 @@ class Chain:
             self.trains = True
             for slot, x in zip(saved, tensors, strict=True):
                 if slot != ABSENT and self.blank[slot] is None:
-                    self._save(slot, x.shape, x.dtype, x.device)
+                    self._save(slot, x.shape, x.dtype, x.get_device())
             if kept is not None:
-                self._save(own[kept], outputs[kept].shape, outputs[kept].dtype, tensors[0].device)
+                self._save(
+                    own[kept], outputs[kept].shape, outputs[kept].dtype, tensors[0].get_device()
+                )
         grads = [Output(x.shape, x.dtype, layout_of(x)) for x in [tensors[i] for i in written]]
         link = Link(
             operator=type(call),
@@ -120,7 +123,10 @@ class Chain:
             second=results[1] if len(results) > 1 else ABSENT,
             kept=ABSENT if kept is None else own[kept],
             added=slots[added] if added is not None and wanted and wanted[added] else ABSENT,
-            wanted=[(index, slots[index]) for index in written],
+            wanted=[slots[index] for index in written],
+            placed=_gather(
+                [written.index(i) + 1 if i in written else 0 for i in range(len(slots))]
+            ),
             grad_allocations=self._allocations(grads),
         )
         self.links.append(link)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..kernels.interface import FoldGradients, Kernels, Maybe
 from ..stencil import MAX_BRANCHES, MAX_TAPS
+from ..tracing import PLAIN_TYPES
 from .call import Call, Incoming, Output, Results
 from .checks import contiguous, no_autocast
 from .layouts import densely
@@ -105,7 +106,7 @@ class Fold(Call):
         used = Output((2, branches, self.outputs), dtype)
         if self.form == APART and self.logits is None and not self.eps:
             return (Output((branches, *shape), dtype),)
-        if self.form == AFFINE and shape[1:] == (1,):
+        if self.form == AFFINE and self.matrix.shape == (1, 1) and inputs == 1:
             return Output((2, self.outputs), dtype), used
         if self.form != STENCIL:
             raise ValueError(f"these tensors have no fold of the form {self.form!r}")
@@ -147,8 +148,8 @@ class Fold(Call):
             raise ValueError(f"{name} is on {tensor.device}, and not on {self.matrix.device}")
 
     def refusal(self, kernels: Kernels) -> str | None:
-        if torch.compiler.is_dynamo_compiling():
-            return "torch.compile fuses the fold's steps by itself"
+        if torch.compiler.is_dynamo_compiling() or type(self.matrix) not in PLAIN_TYPES:
+            return "a compiler fuses the fold's steps by itself"
         if len(self.weights) > MAX_BRANCHES or max(self.matrix.shape[1], *self._rows()) > MAX_TAPS:
             return f"the kernels fold {MAX_BRANCHES} branches of {MAX_TAPS} weights and taps"
         if any(weight is not None and weight.dim() > 5 for weight in self.weights):
@@ -230,7 +231,7 @@ class Fold(Call):
                 return (self._shaped(self._mixed(shares)),)
             scale, shift = self._scale_and_shift(kept)
             if self.form == AFFINE:
-                return (torch.cat((scale, shift)),)
+                return (torch.cat((scale * self.matrix, shift)),)
             if shares is not None:
                 scale = scale * shares.unsqueeze(1)
                 shift = shift * shares.unsqueeze(1)

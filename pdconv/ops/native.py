@@ -115,7 +115,7 @@ def differentiate(ctx: Any, *given: Maybe) -> tuple[Maybe, ...]:
     chain, entries = ctx.rest
     saved = ctx.saved_tensors
     # `module.to()`, or an assignment to `.data`, can change these without autograd's noticing.
-    kinds = [(x.shape, x.dtype, x.device) for x in saved]
+    kinds = [(x.shape, x.dtype, x.get_device()) for x in saved]
     if kinds != chain.kinds:  # the kernels would read and write out of bounds
         raise RuntimeError(
             f"a tensor of {chain.links[-1].operator.name} changed its shape, dtype or device "
@@ -153,20 +153,17 @@ def _backward(
             continue
         grads[link.result] = None
         if link.wanted:
-            tensors = link.saved(slots)
-            call = link.operator.of(tensors, link.constants)
+            call = link.operator.of(link.saved(slots), link.constants)
             incoming = Incoming(grad, grads[link.second], slots[link.kept])
+            grads[link.second] = None  # a passed input's becomes part of what is found here
             if observed:
-                found = _dispatch_backward(call, link, incoming, len(tensors))
+                found = _dispatch_backward(call, link, incoming)
             else:
                 found = allocate(grad, link.grad_allocations)
-                placed: list[Maybe] = [None] * len(tensors)
-                for (position, _), fresh in zip(link.wanted, found):  # noqa: B905
-                    placed[position] = fresh
+                placed = link.placed([None, *found])
                 path = backward(call, chain.kernels, incoming, placed, link.is_empty)
                 if entries:
                     entries[index].backward = path
-            grads[link.second] = None  # a passed input's is now part of what was found
             _accumulate(grads, link, found)
         if link.added != ABSENT:
             earlier = grads[link.added]
@@ -174,9 +171,8 @@ def _backward(
     return grads[chain.inputs]
 
 
-def _dispatch_backward(call: Call, link: Link, incoming: Incoming, count: int) -> Sequence[Tensor]:
-    positions = [position for position, _ in link.wanted]
-    wanted = [position in positions for position in range(count)]
+def _dispatch_backward(call: Call, link: Link, incoming: Incoming) -> Sequence[Tensor]:
+    wanted = link.placed([False, *[True] * len(link.wanted)])
     return REGISTERED[call.name].dispatch_backward(call, wanted, incoming)
 
 
@@ -184,7 +180,7 @@ def _accumulate(grads: list[Maybe], link: Link, found: Sequence[Tensor]) -> None
     """Adds to what was just found, since an earlier gradient may be autograd's own."""
     sums = []
     terms = []
-    for (_, slot), fresh in zip(link.wanted, found):  # noqa: B905
+    for slot, fresh in zip(link.wanted, found):  # noqa: B905
         earlier = grads[slot]
         grads[slot] = fresh
         if earlier is not None:

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from timm.layers import BatchNormAct2d
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
@@ -28,15 +29,17 @@ def swap_kinds(norms):
     norms[2] = FrozenBatchNorm2d(4)
 
 
+@pytest.mark.parametrize("backend", ["auto", "reference"])
 @pytest.mark.parametrize("groups", [1, 4])
 @pytest.mark.parametrize("change", [freeze_one, average_evenly, swap_kinds])
-def test_norms_that_users_have_changed(groups, change):
+def test_norms_that_users_have_changed(groups, change, backend):
     layer = pdconv.DiffConv2d(4, 4, padding=1, groups=groups, norm=True)
     change(layer.norms)
     layer = randomised(layer).double()
     for _ in range(3):
         layer.zero_grad()
-        assert_matches(layer, torch.randn(2, 4, 5, 6).double(), 1e-10)
+        with pdconv.backend(backend):
+            assert_matches(layer, torch.randn(2, 4, 5, 6).double(), 1e-10)
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -54,12 +57,25 @@ def test_batch_norm_function(training):
     torch.testing.assert_close(*results)
 
 
+class Renamed(nn.BatchNorm2d):
+    pass
+
+
+class OwnMaths(nn.BatchNorm2d):
+    def forward(self, x):
+        return x - x.mean((0, 2, 3), keepdim=True)
+
+
 def network():
     torch.manual_seed(1)
     layers = [
         pdconv.DiffConv2d(3, 4, norm=True),
         pdconv.DiffBlock2d(4, 4, norm=True),
         nn.BatchNorm2d(4),
+        BatchNormAct2d(4, momentum=None),
+        Renamed(4),
+        nn.Flatten(2),
+        nn.BatchNorm1d(4),
     ]
     return randomised(nn.Sequential(*layers)).double()
 
@@ -69,13 +85,16 @@ def run_rank(rank, store):
     torch.manual_seed(0)
     x = 100 + torch.randn(5, 3, 6, 7).double()
     for synchronise, depth, cut in (
-        (pdconv.synchronize_norms, 3, 2),
-        (pdconv.synchronize_norms, 3, 0),
+        (pdconv.synchronize_norms, 7, 2),
+        (pdconv.synchronize_norms, 7, 0),
         (nn.SyncBatchNorm.convert_sync_batchnorm, 2, 2),
     ):
-        whole, shared = network()[:depth], synchronise(network()[:depth])
+        whole, shared = network()[:depth], copy.deepcopy(synchronise(network()[:depth]))
         part = slice(cut, None) if rank else slice(cut)
-        expected, y = whole(x), shared(x[part])
+        expected = whole(x)
+        # Ranks whose trials end differently still make the same collectives.
+        with pdconv.backend("reference" if rank and cut else "auto"):
+            y = shared(x[part])
         expected.sin().sum().backward()
         y.sin().sum().backward()
         torch.testing.assert_close(y, expected[part])
@@ -84,6 +103,8 @@ def run_rank(rank, store):
             dist.all_reduce(ours.grad)
             torch.testing.assert_close(ours.grad, theirs.grad)
         torch.testing.assert_close(pdconv.fold(shared.eval())(x), whole.eval()(x))
+    with pytest.raises(TypeError, match="OwnMaths cannot be synchronised"):
+        pdconv.synchronize_norms(OwnMaths(3))(x)
     dist.destroy_process_group()
 
 

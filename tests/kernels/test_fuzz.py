@@ -255,6 +255,7 @@ def test_fuzz(provider, request, monkeypatch):
     if failures:
         pytest.fail(f"{len(failures)} failed:\n" + "\n\n".join(failures[:40]), pytrace=False)
     if CASES >= ENOUGH_TO_REACH_ALL:
+        calls.pop("round_forward")  # which only stock calls: tests/ops/test_rounding.py has it
         assert len(calls) >= 12 and all(calls.values()), calls
         assert outcomes["matched"] > 0.7 * len(seeds), outcomes
 

@@ -3,7 +3,8 @@ from ..support.builds import run_sanitized
 
 def test_cuda_stencils_under_the_sanitizers():
     files = [f"tests/kernels/test_cuda_{name}.py" for name in ("pool", "depthwise")]
-    run_sanitized(*files, "-k", "emulated")
+    files += [f"tests/ops/test_{name}.py" for name in ("fold", "rounding")]
+    run_sanitized(*files, "-k", "emulated or ((test_fold or test_rounding) and cpu)")
 
 
 def test_cpu_and_cuda_kernels_pass_under_asan_and_ubsan():

@@ -1,4 +1,4 @@
-"""The fold of wide layers, whose product and rounding have CPU kernels of their own."""
+"""The rounding of kernels that PyTorch will apply in 16 bits, and wide layers, which need it."""
 
 import pytest
 import torch
@@ -12,11 +12,11 @@ from ..support.strategies import NAMES, TOLERANCE, laid_out
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shape", [(1, 1, 2), (5, 3, 9), (70, 131, 17), (3, 2050, 4)], ids=str)
-@pytest.mark.parametrize("backend", ["auto", "reference"])
-def test_taps_that_sum_to_zero_still_do(dtype, shape, backend):
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_taps_that_sum_to_zero_still_do(provider, dtype, shape, backend):
     weight = torch.randn(shape) * torch.randn(*shape[:2], 1).mul(2).exp()
     weight[..., 0] = -weight[..., 1:].sum(-1)
-    grad = torch.randn(shape).to(dtype)
+    weight, grad = weight.to(provider), torch.randn(shape).to(provider, dtype)
     for channels_last in (False, True):
         with pdconv.backend(backend):
             rounded = round_keeping_sum(weight.requires_grad_(), dtype, channels_last)
