@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache, lru_cache
+from math import prod
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -11,7 +12,7 @@ from ..constant import Constant
 from ..held import is_plain_norm
 from ..kernels.interface import Maybe
 from ..ops.call import Results
-from ..ops.checks import check_activation, real_dtype, widened
+from ..ops.checks import check_activation, checked_output_size, real_dtype, widened
 from ..ops.depthwise import depthwise
 from ..ops.fold import AFFINE, EVEN, STENCIL, Fold
 from ..ops.moments import moments, moments_pay
@@ -96,7 +97,8 @@ class Norms(NamedTuple):
         """
         if not self.use_batch or self.group is not None:
             return True
-        if x.shape[0] == 1 and max(stencil.output_size(x.shape[2:])) == 1:
+        size = checked_output_size(x, stencil)
+        if x.shape[0] * prod(size) == 1:
             raise ValueError(
                 "batch norm needs more than one value per channel of input when training"
             )

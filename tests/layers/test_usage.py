@@ -29,7 +29,10 @@ def save_everything():
     policy = checkpoint.CheckpointPolicy
     return checkpoint.create_selective_checkpoint_contexts(
         lambda _, op, *args, **kwargs: (
-            policy.MUST_SAVE if op.namespace == "pdconv" else policy.PREFER_RECOMPUTE
+            # The fold moves the statistics, so it is recomputed, as stock's norms are.
+            policy.MUST_SAVE
+            if op.namespace == "pdconv" and "fold" not in op.name()
+            else policy.PREFER_RECOMPUTE
         )
     )
 
@@ -155,10 +158,8 @@ def test_every_parameter_may_be_computed_from_others(case, tool):
 
 
 def test_an_instance_norm_is_not_taken_for_a_frozen_batch_norm():
-    with pytest.raises(TypeError, match="InstanceNorm2d"):
-        functional.batch_norm(
-            torch.randn(2, 2, 5, 5), nn.InstanceNorm2d(2, track_running_stats=True)
-        )
+    x, norm = torch.randn(2, 2, 5, 5), nn.InstanceNorm2d(2, track_running_stats=True)
+    assert_close(functional.batch_norm(x, norm), norm(x))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
