@@ -110,10 +110,12 @@ def _measure_all(
         notify(f"pdconv predict wrote {ours:,} of the masks; are the folders in the right order?")
     by_image = {}
     faults: list[Exception] = []
+    blank = []
 
     def measure(case: Case) -> Measures | None:
         with naming_memory_faults(case.prediction):
             prediction, mask = _read(case, coding, white, resize)
+            blank.append(not prediction.any())
             if mask.ignored is not None and mask.ignored.all():
                 return None
             return metrics.measure(prediction, mask, needed)
@@ -133,6 +135,8 @@ def _measure_all(
     mean = metrics.average(metrics.average(m for _, m in shot) for _, shot in shots)
     if faults:
         raise ExceptionGroup(f"{len(faults)} of {len(cases)} images could not be scored", faults)
+    if len(blank) > 1 and all(blank):
+        notify("every map is black all over; a 16-bit colour image is read by its upper 8 bits")
     if unscored := len(cases) - len(by_image):
         notify(f"left out {counted(unscored, 'mask')} in which every pixel is ignored")
     return mean, by_image

@@ -93,7 +93,8 @@ def split_folders(folders: Iterable[Parts]) -> dict[Parts, str]:
     for parent, names in children.items():
         named = {name: split for name in names if (split := split_named(name))}
         withholds = any(split_named(name, alone=True) in SPLITS[1:] for name in names)
-        if withholds or len(named) == len(names) or len(set(named.values())) > 1:
+        are_several = len(set(named.values())) > 1 and 2 * len(named) >= len(names)
+        if withholds or are_several or len(named) == len(names):
             splits |= {(*parent, name): split for name, split in named.items()}
     return splits
 

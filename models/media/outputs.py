@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from ..files import remove_unfinished
+
 # Written into every picture and video that we make, so that a later run can tell them apart.
 SIGNATURE = "pdconv predict"
 
@@ -30,3 +32,4 @@ def check_named_output(path: Path, suffixes: tuple[str, ...], inputs: Iterable[P
         raise ValueError(f"cannot write {path}: its name must end in {' or '.join(suffixes)}")
     protect_inputs([path], inputs)
     path.parent.mkdir(parents=True, exist_ok=True)
+    remove_unfinished(path.parent)

@@ -19,7 +19,7 @@ from ..media.listing import Skipped, masks_by_stem, name_some, photos_by_stem
 from ..media.masks import Coding
 from .lists import find_lists, listed_splits
 
-UNLISTED = "unlisted"  # The split of what a set's training list and its other lists leave out.
+UNLISTED = "unlisted"  # What lies in none of the splits of a set that has a training split.
 
 
 class Pair(NamedTuple):
@@ -76,8 +76,10 @@ def find_parts(
         groups.setdefault((split, str(source or homes[item].folder)), []).append(item)
     _check_one_set(root, groups, homes)
 
+    has_training = any(split == "train" and _shots(groups[split, s], homes) for split, s in groups)
     parts = []
     for (split, name), members in groups.items():
+        split = split or (UNLISTED if has_training else None)
         if split is None or (split in used and any(item.mask for item in members)):
             _check_paired(members, homes)
         if shots := _shots(members, homes):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..media.layouts import IMAGE_FOLDERS, Parts, matching, split_named
 from ..media.listing import IMAGE_SUFFIXES, name_some, walk
+from ..notices import notify
 
 LIST_FOLDERS = ("image[-_]?sets?", "splits?", "lists?")
 # DAVIS and PASCAL VOC have lists for several editions or tasks, of which the first here counts.
@@ -28,7 +29,10 @@ def find_lists(folder: Path, edition: str | None) -> Lists:
         if (lists := _lists_among(place, names))
     }
     if not editions:
-        return _lists_among(folder, files)
+        lists = _lists_among(folder, files)
+        for name in () if lists else matching(LIST_FOLDERS, subfolders):
+            notify(f"{folder / name} is not followed: it has no train.txt, val.txt or test.txt")
+        return lists
     by_name = {place.name: lists for place, lists in editions.items()}
     choices = name_some(by_name)
     if edition is not None:

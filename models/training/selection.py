@@ -94,6 +94,11 @@ def choose_splits(
         if outer in SPLITS[1:] and training and outer not in train_on:
             notify(f"training on {root}, although its name says that it is {outer} data")
         unused = [part for part in parts if part not in training + validation]
+        for part in (part for part in unused if part.split == UNLISTED):
+            notify(
+                f"left out {_amount(part.shots)} in no split of {root}; "
+                "--train-on train unlisted would train on them"
+            )
         data_sets.append(DataSet(root, training, validation, unused))
     if not any(data_set.training for data_set in data_sets):
         found = [

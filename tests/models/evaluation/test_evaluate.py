@@ -209,3 +209,10 @@ def test_splits_are_not_pooled(tmp_path, fails):
     assert "several splits (test, train)" in fails(
         "evaluate", tmp_path / "maps", tmp_path / "masks"
     )
+
+
+def test_maps_that_are_all_blank_get_a_warning(folders):
+    for path in folders[0].iterdir():
+        save(path, 0 * MASK)
+    with pytest.warns(models.Notice, match="every map is black"):
+        models.evaluate(*folders, metrics="mae")

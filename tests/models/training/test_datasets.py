@@ -14,6 +14,7 @@ from pdconv import models
 
 from ...support.commands import save, scene, write_pairs
 
+pytestmark = pytest.mark.filterwarnings("ignore:left out .* in no split")
 CPU = torch.device("cpu")
 
 
@@ -159,9 +160,9 @@ def test_splits_of_videos_however_they_are_nested(tmp_path, images, masks):
 
 
 def test_a_video_may_be_of_a_train(tmp_path):
-    for video in ("train", "crash", "test-drive"):
+    for video in ("train", "crash-test", "test-drive", "cat", "dog"):
         write_pairs(tmp_path / "images" / video, tmp_path / "masks" / video, "12")
-    assert stems(find_shots(tmp_path)) == [["1", "2"]] * 3
+    assert stems(find_shots(tmp_path)) == [["1", "2"]] * 5
 
 
 def test_splits_that_are_named_one_by_one(tmp_path):
@@ -305,3 +306,18 @@ def test_augmentation_moves_photo_and_mask_together(tmp_path):
     assert 0 < (images - masks).abs().mean() < 0.2
     left_heavy = masks[..., :16].sum((1, 2, 3)) > masks[..., 16:].sum((1, 2, 3))
     assert 0 < left_heavy.sum() < 8
+
+
+def test_what_lies_in_no_split_is_left_out_aloud(tmp_path):
+    for name in ("train", "val", "benchmark"):
+        write_pairs(tmp_path / "images" / name, tmp_path / "masks" / name, [name])
+    with pytest.warns(models.Notice, match="left out 1 still in no split .*--train-on"):
+        assert stems(find_shots(tmp_path)) == [["train"]]
+    assert len(find_shots(tmp_path, train_on=["train", "unlisted"])) == 2
+
+
+def test_lists_with_unknown_names_are_not_passed_over_in_silence(tmp_path):
+    write_pairs(tmp_path / "images", tmp_path / "masks", "ab")
+    write_lists(tmp_path / "ImageSets", fold1="a")
+    with pytest.warns(models.Notice, match="ImageSets is not followed"):
+        assert len(find_shots(tmp_path)) == 2
