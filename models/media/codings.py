@@ -29,7 +29,10 @@ from .masks import (
 
 FEW_LEVELS = 4  # A set with no more than these has no soft edges, so even a thin band is a label.
 SPECK = 0.005  # The share of a set's marked pixels below which a thin level is noise.
-PLATEAU = 0.01  # The share of a soft mask that one level must cover to be a label.
+PLATEAU = 0.005  # The share of a soft mask that one level must cover to be a label.
+HAZE = 32  # The backgrounds of some soft masks in DUTS reach 24.
+SPREAD = 4  # How far compression spreads a level, to either side.
+OVERSHOOT = 48  # How far it overshoots one at an edge.
 GRADES = 4  # A trimap has one grey. This many are degrees of saliency, as in PASCAL-S.
 VOC_VOID = COLOUR | 0xE0E0C0
 SHOWN_VALUES = 12
@@ -111,15 +114,17 @@ def _survey(stored: Stored, coding: Coding) -> Survey:
         labels = {level for level, count in inner.items() if 4 * count >= counts[level]}
     is_soft = sum(level > NEAR_BLACK for level in counts.keys() - labels) >= FEW_LEVELS
     if is_soft:
-        large = {level for level in labels if counts[level] >= PLATEAU * levels.size}
-        labels = {255 if NEAR_WHITE <= v <= 255 else v for v in large if v > NEAR_BLACK}
+        labels = _plateaus(levels, counts) | ({255} if NEAR_WHITE <= peak <= 255 else set())
     darkest = min(counts)
     if darkest <= NEAR_BLACK and peak >= NEAR_WHITE:  # A background that is not quite black.
         labels.discard(darkest)
         counts[0] = counts.pop(darkest)
 
     values = counts if stored.values is levels else _count(stored.values)
-    is_photo = stored.is_coloured and len(values) > 256 and not _is_flat(stored)
+    if stored.is_coloured:
+        is_photo = len(values) > 256 and not _is_flat(stored)
+    else:
+        is_photo = is_soft and not stored.is_cutout and 200 <= peak <= 255 and _is_shaded(levels)
     void = VOC_VOID if stored.palette is None else 255
     has_void = stored.is_coloured and len(values) <= 256 and levels[stored.values == void].any()
     border = np.concatenate([levels[0], levels[-1], levels[:, 0], levels[:, -1]])
@@ -152,6 +157,27 @@ def _inner(levels: np.ndarray) -> np.ndarray:
     return middle[np.logical_and.reduce([side == middle for side in sides])]
 
 
+def _plateaus(levels: np.ndarray, counts: dict[int, int]) -> set[int]:
+    """The greys that fill broad areas of a soft mask, give or take the noise of compression."""
+
+    def is_plateau(level: int) -> bool:
+        around = [counts.get(level + step, 0) for step in range(-SPREAD, SPREAD + 1)]
+        if counts[level] < max(around) or sum(around) < PLATEAU * levels.size:
+            return False
+        near = (levels >= level - SPREAD) & (levels <= level + SPREAD)
+        return 4 * np.count_nonzero(_inner(near)) >= sum(around)
+
+    least = PLATEAU * levels.size / (2 * SPREAD + 1)
+    greys = (v for v in counts if v > HAZE and not NEAR_WHITE - SPREAD <= v <= 255)
+    return {level for level in greys if counts[level] >= least and is_plateau(level)}
+
+
+def _is_shaded(levels: np.ndarray) -> bool:
+    """Whether most of what is marked lies in broad areas of grey, as a photo's pixels do."""
+    is_grey = (levels > NEAR_BLACK) & (levels < NEAR_WHITE)
+    return 5 * np.count_nonzero(_inner(is_grey)) > 3 * np.count_nonzero(levels > NEAR_BLACK)
+
+
 def _is_flat(stored: Stored) -> bool:
     """Whether its colours lie in even patches, as painted ones do even in a JPEG."""
     values = stored.values
@@ -164,7 +190,7 @@ def _check_plain(surveys: dict[Path, Survey]) -> None:
     if 2 * len(photos) > len(surveys):
         raise ValueError(
             f"these look like photos, not masks: {name_some(photos, 3)}. A cut-out needs a "
-            "transparent ground; for painted masks, give the colours with --object-values"
+            "transparent ground; if they are masks, give the object's values with --object-values"
         )
     if void := [path for path, survey in surveys.items() if survey.has_void]:
         raise _ambiguous("these masks seem to have an ignore label", surveys, void)
@@ -191,17 +217,41 @@ def _find_white(surveys: dict[Path, Survey]) -> int:
 
     if found <= {255} and NEAR_WHITE <= peak <= 255:
         return 255
-    # Compression spreads a level a little, and overshoots it at edges.
-    slack = 0 if is_crisp or peak <= NEAR_BLACK else 3
-    if found and max(found) - min(found) <= slack and peak <= max(1.5 * max(found), 16 * slack):
+    if len(found) == 1 and peak in found:
+        return peak
+    is_one_grey = found and min(found) > NEAR_BLACK and max(found) - min(found) <= SPREAD
+    if is_one_grey and not is_crisp and peak <= max(found) + OVERSHOOT:
         return min(found)
-    is_graded = len(found - {255}) >= GRADES and min(found) > NEAR_BLACK and peak == 255
-    if is_graded and all(max(survey.counts) > 128 for survey in surveys.values() if survey.labels):
+    if (
+        len(found - {255}) >= GRADES
+        and min(found) > NEAR_BLACK
+        and peak == 255
+        and _is_graded(surveys)
+    ):
+        notify(
+            "the masks' greys are read as degrees of saliency, of which those up to 128 score as "
+            "background; if they are instance numbers, give --object-values 1-255"
+        )
         return 255
     # One example for each level, the least white first.
     examples = {level: path for path, levels in reversed(labels.items()) for level in levels}
     paths = list(dict.fromkeys(examples[level] for level in sorted(examples))) or list(surveys)
     raise _ambiguous("cannot tell which values of the masks are the object", surveys, paths)
+
+
+def _is_graded(surveys: dict[Path, Survey]) -> bool:
+    """Instance numbers are spread evenly, and a mask of grades always has a salient object."""
+    marked = [survey for survey in surveys.values() if survey.labels]
+    labels = [survey.labels for survey in marked]
+
+    def is_uneven(levels: set[int]) -> bool:
+        return bool(np.ptp(np.diff([0, *sorted(levels)])) > 2)
+
+    return (
+        any(map(is_uneven, labels))
+        and is_uneven(set().union(*labels))
+        and all(max(survey.counts) > 128 for survey in marked)
+    )
 
 
 def _ambiguous(cause: str, surveys: dict[Path, Survey], examples: list[Path]) -> ValueError:

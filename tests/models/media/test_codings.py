@@ -4,6 +4,8 @@ from pdconv.models.media.codings import find_coding
 from pdconv.models.media.masks import given_coding, read_mask
 from PIL import Image, ImageFilter
 
+from pdconv import models
+
 from ...support.commands import distance, save, scene, with_palette
 
 PHOTO, MASK = scene()
@@ -12,6 +14,9 @@ INSTANCES = LABELS * (np.arange(56, dtype=np.uint8) // 8 + 1)
 # A line of one pixel around the object.
 RIM = np.array(Image.fromarray(MASK).filter(ImageFilter.MaxFilter(3))) > MASK
 SOFT = np.array(Image.fromarray(MASK).filter(ImageFilter.GaussianBlur(0.8)))
+SPREAD = LABELS * ((np.arange(56) - MASK.any(0).argmax()).clip(0, 19) // 4 * 51 + 51).astype(
+    np.uint8
+)
 VOC = [0, 0, 0, 128, 0, 0, 0, 128, 0] + [0, 0, 128] * 252 + [224, 224, 192]
 
 
@@ -79,7 +84,8 @@ def test_the_set_decides_whether_a_mask_is_a_cut_out(read_set):
 def test_degrees_of_saliency_keep_their_levels(read_set):
     graded = np.array([[0, 85, 113, 142, 199, 255, 0]], np.uint8).repeat(6, 0).repeat(6, 1)
     graded = np.pad(graded, 4)
-    assert np.array_equal(read_set(graded, MASK)[0].levels, graded)
+    with pytest.warns(models.Notice, match="degrees of saliency"):
+        assert np.array_equal(read_set(graded, MASK)[0].levels, graded)
     with pytest.raises(ValueError, match="cannot tell"):  # Its only object would be lost.
         read_set(graded, LABELS * 85)
 
@@ -88,6 +94,7 @@ def test_degrees_of_saliency_keep_their_levels(read_set):
 AMBIGUOUS = {
     "instances": ([INSTANCES], "1-254", None, "holds 0, "),
     "16-bit instances": ([INSTANCES.astype(np.uint16) * 1000], "1-65535", None, "000"),
+    "instances spread to white": ([SPREAD], "1-255", None, "holds 0, 51, 102"),
     "two tools": ([LABELS, MASK], [1, 255], None, "0.png holds 0, 1; .*1.png holds 0, 255"),
     "two greys": ([LABELS * 38, LABELS * 75], "38,75", None, "holds 0, 38"),
     "trimap": ([rimmed(MASK, 128)], None, 128, "holds 0, 128, 255"),
@@ -123,13 +130,17 @@ def test_a_set_without_an_object_is_an_error(read_set):
         read_set(MASK, objects="7-9")
 
 
-def test_photos_are_not_taken_for_masks(read_set):
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_a_cut_out_on_black_is_not_taken_for_a_mask(read_set, mode):
+    texture = np.random.default_rng(0).integers(60, 256, PHOTO.shape, np.uint8)
     with pytest.raises(ValueError, match="look like photos"):
-        read_set(
-            np.clip(PHOTO + np.random.default_rng(0).integers(9, size=PHOTO.shape), 0, 255).astype(
-                np.uint8
-            )
-        )
+        read_set(Image.fromarray(texture * LABELS[..., None]).convert(mode))
+
+
+def test_a_compressed_trimap_is_still_one(read_set):
+    trimap = np.kron(rimmed(MASK, 128), np.ones((5, 5), np.uint8))
+    with pytest.raises(ValueError, match="cannot tell"):
+        read_set(trimap, suffix="jpg")
 
 
 @pytest.mark.parametrize("text", ["white", "9-3", "-1", "1.5", "#fff"])
