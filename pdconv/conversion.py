@@ -84,7 +84,14 @@ def _chosen(candidates: list[tuple[str, nn.Conv2d]], select: Selection) -> list[
 
 @torch.no_grad()
 def _equivalent(conv: nn.Conv2d, mix: str, options: dict[str, Any]) -> DiffConv2d:
-    geometry = (conv.stride, conv.padding, conv.dilation, conv.groups, False, conv.padding_mode)
+    geometry: Any = (
+        conv.stride,
+        conv.padding,
+        conv.dilation,
+        conv.groups,
+        False,
+        conv.padding_mode,
+    )
     factory = (conv.weight.device, conv.weight.dtype)
     channels = (conv.in_channels, conv.out_channels)
     layer = DiffConv2d(*channels, 3, *geometry, *factory, mix=mix, **options)

@@ -14,6 +14,7 @@ from torch import nn
 
 from .held import remove_hooks
 from .replacing import folded_form, private_copy, replace_all
+from .torch_private import call_hooks
 
 
 class Countable(nn.Module):
@@ -106,10 +107,8 @@ _TABLES = (
 
 def _warn_of_torchinfo(module: nn.Module) -> None:
     """It has no table: it guesses from the names of classes and parameters."""
-    if any(
-        getattr(h, "__module__", "") == "torchinfo.torchinfo"
-        for h in module._forward_hooks.values()
-    ):
+    hooks = call_hooks(module)[1].values()
+    if "torchinfo.torchinfo" in [getattr(hook, "__module__", "") for hook in hooks]:
         warnings.warn(
             "torchinfo cannot count the mult-adds of pdconv's layers: "
             "give it pdconv.fold(model), or count with thop or ptflops",

@@ -1,6 +1,5 @@
 """Turns a trained model's layers into plain convolutions for inference."""
 
-import copy
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -13,6 +12,7 @@ from .held import is_plain, is_plain_norm
 from .layers.folded import FoldedConv
 from .replacing import folded_form, inherit, private_copy, replace_all
 from .synchronisation import without_pdconv
+from .torch_private import own_modules, shallow_copy
 
 _NORMS = (nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, SyncNorm)
 _NORM_STATE = (
@@ -64,7 +64,7 @@ def absorb_norm(conv: Any, norm: nn.Module) -> None:
 
 
 def _merge_norms(sequence: nn.Module) -> None:
-    layers: Any = sequence._modules
+    layers = own_modules(sequence)
     for name, following in pairwise(list(layers)):
         norm = layers[following]
         if type(norm) not in _NORMS or norm.training or norm.running_mean is None:
@@ -83,8 +83,8 @@ def _with_norm(layer: Any, norm: nn.Module) -> nn.Module | None:
         last = _with_norm(layer[-1], norm)
         if last is None:
             return None
-        layer = copy.copy(layer)
-        layer._modules = {**layer._modules, next(reversed(layer._modules)): last}
+        layer = shallow_copy(layer)
+        layer[-1] = last
         return layer
     plain = type(layer) in (nn.Conv2d, nn.Conv3d)
     if not plain and (type(layer) is not FoldedConv or layer.residual or any(layer.neighbours)):
@@ -95,13 +95,14 @@ def _with_norm(layer: Any, norm: nn.Module) -> nn.Module | None:
         return None  # a hook computes it
     if layer.weight.dtype.itemsize < 4:
         return None  # rounding again would undo the zero sum of a difference kernel
-    layer = copy.deepcopy(layer)
+    layer = private_copy(layer)
     absorb_norm(layer, norm)
     return layer
 
 
 def _localise_norms(module: nn.Module) -> None:
     """A synchronised norm that is left becomes PyTorch's, which in eval mode runs anywhere."""
-    for name, child in module._modules.items():
+    children = own_modules(module)
+    for name, child in children.items():
         if child is not None:
-            module._modules[name] = without_pdconv(child)
+            children[name] = without_pdconv(child)

@@ -11,6 +11,8 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from .torch_private import call_hooks, convolves_as
+
 # These hooks compute a module's weight before each call.
 WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
 # By name, as torchvision, timm and detectron2 each have a FrozenBatchNorm2d of their own.
@@ -24,15 +26,15 @@ Settings = tuple[Any, ...]
 def refresh_weights(*modules: nn.Module | None) -> None:
     """Runs the hooks that compute these modules' weights, as calling them would."""
     for module in modules:
-        if module is not None and module._forward_pre_hooks:
-            for hook in module._forward_pre_hooks.values():
+        if module is not None:
+            for hook in call_hooks(module)[0].values():
                 if isinstance(hook, WEIGHT_HOOKS):
                     hook(module, ())
 
 
 def remove_hooks(module: nn.Module) -> None:
-    """All those of the forward pass, but the ones that compute a weight."""
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+    """All but the ones that compute a weight."""
+    for hooks in call_hooks(module):
         for key in [key for key, hook in hooks.items() if not isinstance(hook, WEIGHT_HOOKS)]:
             del hooks[key]
 
@@ -43,17 +45,18 @@ def is_plain(module: nn.Module, forward: object) -> bool:
     Hooks that compute a weight, as pruning's do, are no obstacle: they are run here.
     """
     kind = type(module)
+    before, after, before_backward, after_backward = call_hooks(module)
     if (
         kind.forward is not forward
         or kind.__call__ is not nn.Module.__call__
-        or module._forward_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
+        or after
+        or before_backward
+        or after_backward
         or "forward" in module.__dict__
     ):
         return False
-    if module._forward_pre_hooks:
-        for hook in module._forward_pre_hooks.values():
+    if before:
+        for hook in before.values():
             if not isinstance(hook, WEIGHT_HOOKS):
                 return False
         refresh_weights(module)
@@ -70,7 +73,7 @@ def is_plain_conv(conv: Any, settings: Settings, kind: Any = nn.Conv2d) -> bool:
     """`is_plain` for a convolution, which must also have these settings."""
     return (
         is_plain(conv, kind.forward)
-        and type(conv)._conv_forward is kind._conv_forward
+        and convolves_as(conv, kind)
         and settings
         == (
             conv.kernel_size,

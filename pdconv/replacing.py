@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from .held import WEIGHT_HOOKS, refresh_weights
+from .torch_private import buffer_persistence, call_hooks, own_modules, registered, takes_keywords
 
 # What pruning and the weight and spectral norms append to the name of the weight that they compute.
 _SOURCES = ("", "_orig", "_mask", "_g", "_v", "_u")
@@ -33,7 +34,7 @@ def replace_all(model: nn.Module, replacement: Callable[[nn.Module], nn.Module])
     def visit(module: nn.Module) -> nn.Module:
         if module not in done:
             done[module] = replacement(module)
-            children = done[module]._modules
+            children = own_modules(done[module])
             for name, child in children.items():
                 if child is not None:
                     children[name] = visit(child)
@@ -70,21 +71,20 @@ def inherit(new: nn.Module, old: nn.Module, own: Collection[str] | None) -> nn.M
     tensors and submodules count as such.
     """
     attributes = {name: value for name, value in _added(old, own).items() if not hasattr(new, name)}
-    pre_hooks = {
-        key: hook
-        for key, hook in old._forward_pre_hooks.items()
-        if not isinstance(hook, WEIGHT_HOOKS)
-    }
-    hooks = (pre_hooks, old._forward_hooks, old._backward_pre_hooks, old._backward_hooks)
+    hooks = [
+        {key: hook for key, hook in group.items() if not isinstance(hook, WEIGHT_HOOKS)}
+        for group in call_hooks(old)
+    ]
     if isinstance(new, fx.GraphModule) and (attributes or any(hooks)):
         new = nn.Sequential(new)  # a copy of a GraphModule would have neither
     kept = set(old.modules())
     for module in new.modules():
         if module not in kept:
             module.training = old.training
+    persistence = buffer_persistence(old)
     for name, value in attributes.items():
-        if name in old._buffers:
-            new.register_buffer(name, value, name not in old._non_persistent_buffers_set)
+        if name in persistence:
+            new.register_buffer(name, value, persistence[name])
         elif isinstance(value, nn.Module) and isinstance(new, nn.Sequential):
             raise TypeError(
                 f"{name} cannot stay on a folded {type(old).__name__}, which is an nn.Sequential "
@@ -92,13 +92,14 @@ def inherit(new: nn.Module, old: nn.Module, own: Collection[str] | None) -> nn.M
             )
         else:
             setattr(new, name, value)
-    for key, hook in pre_hooks.items():
-        new.register_forward_pre_hook(hook, with_kwargs=key in old._forward_pre_hooks_with_kwargs)
-    for key, hook in old._forward_hooks.items():
-        new.register_forward_hook(hook, with_kwargs=key in old._forward_hooks_with_kwargs)
-    for hook in old._backward_pre_hooks.values():
+    before, after, before_backward, after_backward = hooks
+    for key, hook in before.items():
+        new.register_forward_pre_hook(hook, with_kwargs=takes_keywords(old, key))
+    for key, hook in after.items():
+        new.register_forward_hook(hook, with_kwargs=takes_keywords(old, key))
+    for hook in before_backward.values():
         new.register_full_backward_pre_hook(hook)
-    for hook in old._backward_hooks.values():
+    for hook in after_backward.values():
         new.register_full_backward_hook(hook)
     return new
 
@@ -108,5 +109,5 @@ def _added(module: nn.Module, own: Collection[str] | None) -> dict[str, Any]:
         values = vars(module).items()
         return {name: value for name, value in values if not isinstance(value, Tensor)}
     taken = {"parametrizations", *[name + suffix for name in own for suffix in _SOURCES]}
-    everything = vars(module) | module._parameters | module._buffers | module._modules
+    everything = vars(module) | registered(module)
     return {name: value for name, value in everything.items() if name not in taken}

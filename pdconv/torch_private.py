@@ -5,6 +5,7 @@ watching a call, the stand-in answers that something is.
 """
 
 from collections.abc import Callable
+from copy import copy
 from importlib import import_module
 from typing import Any
 
@@ -99,6 +100,43 @@ def size_hint_function() -> Callable[[int], int]:
         if hasattr(shapes, name):
             return getattr(shapes, name)
     return shapes.guard_scalar
+
+
+def call_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    """The hooks that run before and after its forward pass, and before and after its backward."""
+    return (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+
+
+def takes_keywords(module: nn.Module, key: int) -> bool:
+    """Whether the forward hook with this key in `call_hooks` was registered `with_kwargs`."""
+    return key in module._forward_pre_hooks_with_kwargs or key in module._forward_hooks_with_kwargs
+
+
+def convolves_as(conv: Any, kind: Any) -> bool:
+    """A subclass can change what a convolution does without a `forward` of its own."""
+    return type(conv)._conv_forward is kind._conv_forward
+
+
+def registered(module: nn.Module) -> dict[str, Any]:
+    """Its own parameters, buffers and submodules, with those that are None."""
+    return module._parameters | module._buffers | module._modules
+
+
+def shallow_copy(module: Any) -> Any:
+    """A copy with the same submodules, which can be replaced without touching the original."""
+    twin = copy(module)
+    twin._modules = dict(module._modules)
+    return twin
+
+
+def buffer_persistence(module: nn.Module) -> dict[str, bool]:
+    """For each of its own buffers, whether its state dict has it."""
+    return {name: name not in module._non_persistent_buffers_set for name in module._buffers}
 
 
 def parameter_of(module: nn.Module, name: str) -> Any:

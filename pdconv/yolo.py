@@ -75,7 +75,7 @@ def _parse_layer(text: str) -> Callable[..., nn.Module]:
     return partial(_LAYERS[name], **options)
 
 
-def _swappable(module: nn.Module) -> list[Any]:
+def _swappable(module: Any) -> list[Any]:
     """Its 3x3 `Conv`s, but for those whose parent merges their weights itself."""
     if type(module) in (Conv, DWConv):
         return [module] if module.conv.kernel_size == (3, 3) else []

@@ -165,3 +165,42 @@ def test_pdconv_runs_without_them(native):
     command = [sys.executable, "-c", PROGRAM]
     result = subprocess.run(command, input=renamed(names), cwd=ROOT, capture_output=True, text=True)
     assert result.stdout.split()[1:] == [str(native), "True"], result.stderr
+
+
+def test_call_hooks_are_listed_in_order():
+    module, hooks = nn.Identity(), [lambda *_: None for _ in range(4)]
+    before = module.register_forward_pre_hook(hooks[0])
+    after = module.register_forward_hook(hooks[1], with_kwargs=True)
+    module.register_full_backward_pre_hook(hooks[2])
+    module.register_full_backward_hook(hooks[3])
+    listed = [list(group.values()) for group in torch_private.call_hooks(module)]
+    assert listed == [[hook] for hook in hooks]
+    keyed = module.register_forward_pre_hook(hooks[0], with_kwargs=True)
+    found = [torch_private.takes_keywords(module, handle.id) for handle in (before, after, keyed)]
+    assert found == [False, True, True]
+
+
+def test_convolves_as_finds_a_subclass_that_convolves_otherwise():
+    class Doubling(nn.Conv2d):
+        def _conv_forward(self, x, weight, bias):
+            return 2 * x
+
+    doubling, x = Doubling(1, 1, 1), torch.ones(1, 1, 1)
+    assert doubling(x) == 2 and not torch_private.convolves_as(doubling, nn.Conv2d)
+    assert torch_private.convolves_as(nn.Conv2d(1, 1, 1), nn.Conv2d)
+
+
+def test_what_a_module_has_registered():
+    module = nn.Linear(1, 1, bias=False)
+    module.child = nn.ReLU()
+    module.register_buffer("saved", torch.ones(1))
+    module.register_buffer("scratch", torch.ones(1), persistent=False)
+    assert set(torch_private.registered(module)) == {"weight", "bias", "child", "saved", "scratch"}
+    assert torch_private.buffer_persistence(module) == {"saved": True, "scratch": False}
+
+
+def test_a_shallow_copy_has_its_own_list_of_the_same_submodules():
+    original = nn.Sequential(nn.ReLU(), nn.ReLU())
+    twin = torch_private.shallow_copy(original)
+    twin[1] = nn.Tanh()
+    assert twin[0] is original[0] and isinstance(original[1], nn.ReLU)

@@ -32,7 +32,7 @@ class NormAct(nn.Module):
     @torch.no_grad()
     def merged_into(self, before: nn.Module | None) -> nn.Module:
         """What is left of it once `before`, if that is a convolution, has taken the norm over."""
-        norm = self.norm
+        norm: Any = self.norm
         if not is_plain(self, NormAct.forward) or not is_plain_norm(norm):
             return self
         if _holds_its_weights(before):
@@ -105,7 +105,8 @@ class EfficientNet(TimmBackbone):
 
     @staticmethod
     def cut(classifier: Any) -> tuple[nn.Module, list[nn.Module]]:
-        stem, stages = nn.Sequential(classifier.conv_stem, classifier.bn1), classifier.blocks
+        stem = nn.Sequential(classifier.conv_stem, classifier.bn1)
+        stages = classifier.blocks
         return stem, [*stages[:3], stages[3:5]]
 
 

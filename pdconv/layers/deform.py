@@ -75,7 +75,8 @@ class _Deformable(Countable):
 
     def _plain_conv(self, outputs: int, groups: int, bias: bool) -> nn.Module:
         window: Any = (self.kernel_size, self.stride, self.padding, self.dilation, groups, bias)
-        conv = nn.Conv2d(self.in_channels, outputs, *window, device="meta", dtype=self.weight.dtype)
+        factory: Any = {"device": "meta", "dtype": self.weight.dtype}
+        conv = nn.Conv2d(self.in_channels, outputs, *window, **factory)
         for parameter in conv.to_empty(device=self.weight.device).parameters():
             nn.init.zeros_(parameter)
         return conv
@@ -156,10 +157,7 @@ class ModulatedDeformConv2d(_Deformable):
         if name == "padding_mode" and value not in PADDING_MODES:
             raise ValueError(f"padding_mode must be one of {PADDING_MODES}, not {value!r}")
         super().__setattr__(name, value)
-        if (
-            name in ("stride", "padding", "dilation", "padding_mode")
-            and "predictor" in self._modules
-        ):
+        if name in ("stride", "padding", "dilation", "padding_mode") and hasattr(self, "predictor"):
             self._align_predictor()
 
     def _align_predictor(self) -> None:

@@ -14,6 +14,7 @@ from ..ops.block import block
 from ..ops.dense import NONE
 from ..ops.pool import max_pool
 from ..plan import Plan, image_plan
+from ..torch_private import parameter_of
 from .leaf import as_leaf
 from .stock import stock_block, stock_convolution, stock_epilogue
 
@@ -86,8 +87,7 @@ class FoldedBlock(_Folded):
             self.register_parameter(name, _parameter(tensor))
 
     def _tensors(self) -> list[Any]:
-        own = self._parameters
-        return [own[name] if name in own else getattr(self, name) for name in _BLOCK_TENSORS]
+        return [parameter_of(self, name) for name in _BLOCK_TENSORS]
 
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, fx.Proxy):
