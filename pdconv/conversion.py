@@ -19,6 +19,15 @@ Selection = Callable[[str, nn.Conv2d], bool] | str | Iterable[str] | None
 # The old weight's share of a softmax mix. A step of gradient descent moves the kernel by the square
 # of this, so it must be near 1 for a learning rate to carry over.
 CONV_SHARE = 0.9
+_SETTINGS = (
+    "in_channels",
+    "out_channels",
+    "stride",
+    "padding",
+    "dilation",
+    "groups",
+    "padding_mode",
+)
 _CONV_STATE = (*vars(nn.Conv2d(1, 1, 1, device="meta")), "weight", "bias")
 
 
@@ -84,17 +93,9 @@ def _chosen(candidates: list[tuple[str, nn.Conv2d]], select: Selection) -> list[
 
 @torch.no_grad()
 def _equivalent(conv: nn.Conv2d, mix: str, options: dict[str, Any]) -> DiffConv2d:
-    geometry: Any = (
-        conv.stride,
-        conv.padding,
-        conv.dilation,
-        conv.groups,
-        False,
-        conv.padding_mode,
-    )
-    factory = (conv.weight.device, conv.weight.dtype)
-    channels = (conv.in_channels, conv.out_channels)
-    layer = DiffConv2d(*channels, 3, *geometry, *factory, mix=mix, **options)
+    settings = {name: getattr(conv, name) for name in _SETTINGS}
+    factory: Any = {"device": conv.weight.device, "dtype": conv.weight.dtype}
+    layer = DiffConv2d(**settings, bias=False, mix=mix, **factory, **options)
     layer.requires_grad_(conv.weight.requires_grad)
     for weight in layer.weights:
         weight.zero_()

@@ -276,6 +276,13 @@ def test_every_form_replicates_and_traces(name):
         torch.testing.assert_close(torch.fx.symbolic_trace(form)(x), model(x))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_folded_layers_script():
+    model = nn.Sequential(made("block_norm"), made("pooled")).eval()
+    x = torch.randn(1, 2, 6, 6).double()
+    torch.testing.assert_close(torch.jit.script(pdconv.fold(model))(x), model(x))
+
+
 def test_fx_refuses_a_layer_whose_hooks_it_would_double():
     model = nn.Sequential(pdconv.CPDC2d(2, 2))
     model[0].register_forward_hook(lambda module, inputs, y: 2 * y)
