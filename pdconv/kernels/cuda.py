@@ -54,7 +54,7 @@ class CudaKernels(DeformOnCuda):
             self._launch(
                 partial(_run_triton, entry) if in_triton else self._entries[entry], *arguments
             )
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, KernelError):
             raise
         except Exception as error:
             raise KernelError(_triton_failure(error) if in_triton else str(error)) from error
