@@ -9,6 +9,7 @@ from .layers.block import DiffBlock2d, Fused
 from .layers.clip import ASTDC3d, CSTDC3d, STDC3d
 from .layers.deform import DeformConv2d, ModulatedDeformConv2d
 from .layers.image import APDC2d, CPDC2d, DiffConv2d, RPDC2d
+from .layers.volume import CPDC3d
 from .ops.backends import backend, get_backend, set_backend
 from .patterns import Pattern
 from .synchronisation import synchronize_norms
@@ -21,6 +22,7 @@ __all__ = [
     "APDC2d",
     "ASTDC3d",
     "CPDC2d",
+    "CPDC3d",
     "CSTDC3d",
     "DeformConv2d",
     "DiffBlock2d",

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .layers.image import DiffConv2d
 from .ops.checks import widened
-from .patterns import DEFAULT_BRANCHES, Branch
+from .patterns import DEFAULT_BRANCHES, IDENTITY, Branch
 from .plan import as_branches
 from .replacing import inherit, private_copy
 
@@ -48,6 +48,8 @@ def convert(
     branches = as_branches(branches)
     if "conv" not in branches:
         raise ValueError(f"branches must include 'conv' to hold the old weights, unlike {branches}")
+    if IDENTITY in branches:
+        raise ValueError("an identity branch cannot start at zero, so it would change the outputs")
     model = private_copy(model)
     candidates = [
         (name, module)

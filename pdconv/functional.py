@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from torch import Tensor, nn
 
 from .dcr.block import residual_block
-from .dcr.branches import Branches, check_branches
+from .dcr.branches import checked_branches
 from .dcr.convolution import convolve
 from .dcr.inputs import prepared_input, ranked_like
 from .dcr.norms import batch_norm
 from .ops.checks import autocast, check_activation, widened
 from .ops.deform import deform_conv2d
 from .ops.dense import Neighbours, dense
-from .patterns import DEFAULT_BRANCHES, Branch, as_offset
+from .patterns import DEFAULT_BRANCHES, NAMES, Branch, as_offset
 from .plan import Size, clip_plan, image_plan
 from .stencil import Stencil
 from .tracing import at_compile_time
@@ -22,6 +22,7 @@ __all__ = [
     "astdc3d",
     "batch_norm",
     "cpdc2d",
+    "cpdc3d",
     "cstdc3d",
     "deform_conv2d",
     "dense_stencil",
@@ -35,7 +36,7 @@ __all__ = [
 
 def diff_conv2d(
     input: Tensor,
-    weights: Sequence[Tensor],
+    weights: Sequence[Tensor | None],
     bias: Tensor | None = None,
     stride: Size = 1,
     padding: Size | str = 0,
@@ -49,15 +50,14 @@ def diff_conv2d(
     norms: Sequence[nn.Module] = (),
 ) -> Tensor:
     """`F.conv2d` with a weight for each branch. They mix by softmax(logits), or else add."""
-    weights = list(weights)
     size = _kernel_size(weights, branches)
     plan = image_plan(branches, theta, size, stride, padding, dilation, padding_mode)
-    return convolve(input, check_branches(Branches(plan, weights, logits, bias, groups, norms)))
+    return convolve(input, checked_branches(plan, weights, logits, bias, groups, norms))
 
 
-def _kernel_size(weights: Sequence[Tensor], branches: Sequence[Branch]) -> Size:
+def _kernel_size(weights: Sequence[Tensor | None], branches: Sequence[Branch]) -> Size:
     for weight, branch in zip(weights, branches, strict=False):
-        if isinstance(branch, str) and weight.dim() == 4:
+        if branch in NAMES and weight is not None and weight.dim() == 4:
             return int(weight.shape[2]), int(weight.shape[3])
     return 3
 
@@ -88,9 +88,30 @@ apdc2d = _single_2d("apdc2d", "angular")
 rpdc2d = _single_2d("rpdc2d", "radial")
 
 
+def cpdc3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    padding: Size | str = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+    *,
+    theta: float = 1.0,
+    pattern: Branch = "st",
+    padding_mode: str = "zeros",
+) -> Tensor:
+    """`F.conv3d` over central differences."""
+    size = (
+        tuple(map(int, weight.shape[2:])) if weight.dim() == 5 and isinstance(pattern, str) else 3
+    )
+    plan = image_plan((pattern,), theta, size, stride, padding, dilation, padding_mode, 3)
+    return convolve(input, checked_branches(plan, [weight], None, bias, groups, ()))
+
+
 def stdc3d(
     input: Tensor,
-    weights: Sequence[Tensor],
+    weights: Sequence[Tensor | None],
     bias: Tensor | None = None,
     plane: str = "wt",
     groups: int = 1,
@@ -103,8 +124,7 @@ def stdc3d(
 ) -> Tensor:
     """`diff_conv2d` on a plane of clips, keeping the size. Weights are (out, in / groups, 3, 3)."""
     plan = clip_plan(branches, theta, plane, time_padding)
-    tensors = Branches(plan, list(weights), logits, bias, groups, norms)
-    return convolve(input, check_branches(tensors))
+    return convolve(input, checked_branches(plan, weights, logits, bias, groups, norms))
 
 
 def _single_3d(name: str, branch: str) -> Callable[..., Tensor]:
@@ -132,7 +152,7 @@ astdc3d = _single_3d("astdc3d", "angular")
 
 def diff_block2d(
     input: Tensor,
-    weights: Sequence[Tensor],
+    weights: Sequence[Tensor | None],
     pointwise: Tensor,
     bias: Tensor | None = None,
     shortcut: Tensor | None = None,
@@ -146,9 +166,8 @@ def diff_block2d(
 ) -> Tensor:
     """`weights` are (in, 1, 3, 3). `pointwise` and `shortcut` are (out, in, 1, 1)."""
     plan = image_plan(branches, theta, 3, 1, 1)
-    weights = list(weights)
-    tensors = check_branches(Branches(plan, weights, logits, None, 1, norms))
-    tensors = tensors._replace(groups=weights[0].shape[0])
+    channels = next((weight.shape[0] for weight in weights if weight is not None), 1)
+    tensors = checked_branches(plan, weights, logits, None, channels, norms)
     return residual_block(input, tensors, pointwise, bias, shortcut, None, downsample, input_norm)
 
 
@@ -157,7 +176,7 @@ def make_stencil(taps: Sequence[Sequence[int]]) -> Stencil:
     """The size-keeping stencil, with a border of zeros, that reads these (dy, dx) offsets."""
     if len(taps) == 0:
         raise ValueError("taps must not be empty")
-    return Stencil([(0, *as_offset(tap)) for tap in taps])
+    return Stencil([(0, *as_offset(tap, (2,))) for tap in taps])
 
 
 def dense_stencil(

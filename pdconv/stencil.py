@@ -20,7 +20,8 @@ class Stencil:
 
     Taps include the padding. Outside the input lie zeros or, along time with `replicate_time`,
     the nearest frame. An axis of size n gives ceil((n - shrink) / stride) outputs. Images are clips
-    of one frame. Bit b of `readers[k]` says whether branch b uses tap k.
+    of one frame. Bit b of `readers[k]` says whether branch b uses tap k. Only PyTorch's
+    convolution takes a `frame_stride`, along t.
 
     Treat it as immutable. Operator schemas carry it as `text`, and C++ reads `packed`.
     """
@@ -32,20 +33,23 @@ class Stencil:
         shrink: Sequence[int] = (0, 0, 0),
         replicate_time: bool = False,
         readers: Sequence[int] = (),
+        frame_stride: int = 1,
     ) -> None:
         self.taps: tuple[Tap, ...] = tuple((t, y, x) for t, y, x in taps)
         self.stride = (stride[0], stride[1])
+        self.frame_stride = frame_stride
         self.shrink: Tap = (shrink[0], shrink[1], shrink[2])
         self.replicate_time = replicate_time
         self.readers = tuple(readers) or (1,) * len(self.taps)
         self.branches = max(self.readers).bit_length()
-        if reduce(or_, self.readers) != (1 << self.branches) - 1 or min(self.stride) < 1:
+        if reduce(or_, self.readers) != (1 << self.branches) - 1 or min(*stride, frame_stride) < 1:
             raise ValueError("a stencil needs positive strides, and a tap for each branch")
-        self.text = json.dumps([self.taps, self.stride, self.shrink, replicate_time, self.readers])
+        fields = [self.taps, self.stride, self.shrink, replicate_time, self.readers, frame_stride]
+        self.text = json.dumps(fields)
         self.low = tuple(min(axis) for axis in zip(*self.taps, strict=True))
         self.high = tuple(max(axis) for axis in zip(*self.taps, strict=True))
         self.span = max(high - low for low, high in zip(self.low, self.high, strict=True)) + 1
-        self.keeps_size = self.stride == (1, 1) and self.shrink == (0, 0, 0)
+        self.keeps_size = max(*stride, frame_stride) == 1 and self.shrink == (0, 0, 0)
         numbers = [len(self.taps), *self.stride, replicate_time, *self.shrink]
         for tap, reader in zip(self.taps, self.readers, strict=True):
             numbers += [*tap, reader % (1 << MAX_BRANCHES)]
@@ -60,13 +64,17 @@ class Stencil:
         """The output's (H, W) or (T, H, W) for the input's."""
         rows = (size[-2] - self.shrink[1] - 1) // self.stride[0] + 1
         columns = (size[-1] - self.shrink[2] - 1) // self.stride[1] + 1
-        return (rows, columns) if len(size) == 2 else (size[0] - self.shrink[0], rows, columns)
+        if len(size) == 2:
+            return rows, columns
+        return (size[0] - self.shrink[0] - 1) // self.frame_stride + 1, rows, columns
 
     def of_branch(self, branch: int) -> tuple[list[int], "Stencil"]:
         """Which of the taps a branch uses, and the stencil of those alone."""
         own = [k for k, reader in enumerate(self.readers) if reader >> branch & 1]
         taps = [self.taps[k] for k in own]
-        return own, Stencil(taps, self.stride, self.shrink, self.replicate_time)
+        return own, Stencil(
+            taps, self.stride, self.shrink, self.replicate_time, (), self.frame_stride
+        )
 
     def __repr__(self) -> str:
         return f"Stencil({self.text[1:-1]})"

@@ -1,9 +1,11 @@
 """The tensors of a difference convolution, and the stencils that they fold to."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..constant import Constant
@@ -13,6 +15,8 @@ from ..ops.fold import APART, STENCIL, Fold
 from ..ops.moments import moments
 from ..ops.routing import run, run_together
 from ..plan import Plan
+from ..stencil import MAX_CACHED
+from ..tracing import at_compile_time
 from .norms import Norms, read_norms
 
 
@@ -81,6 +85,32 @@ class Branches(NamedTuple):
         return weight.flatten(0, -2), bias
 
 
+def with_identities(plan: Plan, weights: Sequence[Maybe], groups: int) -> list[Tensor]:
+    """The weights, with a constant one in place of each identity's None."""
+    given = [weight for weight in weights if weight is not None]
+    if not plan.identities and len(given) == len(weights):
+        return given
+    if tuple([b for b, weight in enumerate(weights) if weight is None]) != plan.identities:
+        raise ValueError("weights must have None for each identity branch, and for no other")
+    outputs, inputs = given[0].shape[:2]
+    if outputs != inputs * groups:
+        raise ValueError(
+            f"an identity branch cannot turn {inputs * groups} channels into {outputs}"
+        )
+    identity = _identity_weight(outputs, inputs).like(given[0])
+    return [identity if weight is None else weight for weight in weights]
+
+
+@at_compile_time
+@lru_cache(MAX_CACHED)
+def _identity_weight(outputs: int, inputs: int) -> Constant:
+    def make(dtype: torch.dtype, device: torch.device) -> Tensor:
+        each_group = torch.eye(inputs, dtype=dtype, device=device)
+        return each_group.repeat(outputs // inputs, 1).view(outputs, inputs, 1, 1)
+
+    return Constant(make)
+
+
 def fold_weights(
     matrix: Constant, weights: Sequence[Tensor], logits: Maybe, form: str = STENCIL
 ) -> Tensor:
@@ -95,14 +125,21 @@ def _widened(weights: Sequence[Tensor]) -> Sequence[Tensor]:
     return weights if weights[0].dtype.itemsize >= 4 else [weight.float() for weight in weights]
 
 
-def check_branches(branches: Branches) -> Branches:
+def checked_branches(
+    plan: Plan,
+    given: Sequence[Maybe],
+    logits: Maybe,
+    bias: Maybe,
+    groups: int,
+    norms: Sequence[nn.Module],
+) -> Branches:
     """For tensors that come straight from a user, and not from one of our layers."""
-    plan, weights, logits, bias, groups, norms = branches
     count = len(plan.shapes)
-    if len(weights) != count or len(norms) not in (0, count):
+    if len(given) != count or len(norms) not in (0, count):
         raise ValueError(
             f"weights, and norms if any, must have one entry for each of {count} branches"
         )
+    weights = with_identities(plan, list(given), groups)
     first = weights[0]
     for weight, shape in zip(weights, plan.shapes, strict=True):
         if weight.shape != (*first.shape[:2], *shape):
@@ -121,4 +158,4 @@ def check_branches(branches: Branches) -> Branches:
             if tensor.shape != (size,):
                 raise ValueError(f"{name} must have shape ({size},), not {tuple(tensor.shape)}")
             check_tensor(name, widened(tensor), (size,), first, widened(first).dtype)
-    return branches
+    return Branches(plan, weights, logits, bias, groups, norms)

@@ -1,22 +1,19 @@
 """A difference convolution, as calls of the operators."""
 
-from functools import cache
-
 from torch import Tensor
 
 from ..kernels.interface import Maybe
 from ..ops.checks import check_tensor, checked_output_size, widened
 from ..ops.dense import NONE, Neighbours, dense
 from ..ops.depthwise import depthwise
-from ..ops.fold import STENCIL
-from ..ops.layouts import empty, is_channels_last, layout_of
+from ..ops.layouts import empty, layout_of
 from ..ops.pool import max_pool
 from ..ops.reference import per_channel
 from ..stencil import POINT, Stencil
-from ..tracing import at_compile_time
 from .branches import Branches, fold_weights
+from .dense_norms import normalised_dense
 from .inputs import pad_first, prepared_input, ranked_like
-from .norms import Norms, are_plain, channel_moments, read_norms
+from .norms import Norms, are_plain, read_norms
 
 
 def convolve(
@@ -33,7 +30,7 @@ def convolve(
     if not plain or (norms is not None and not _suits_kernels(x, branches, norms)):
         y = _finish(separately(x, branches, norms), skip, neighbours)
     elif norms is not None and norms.use_batch and not branches.is_depthwise():
-        y = _finish(_normalised_dense(x, branches, norms), skip, neighbours)
+        y = _finish(normalised_dense(x, branches, norms), skip, neighbours)
     else:
         y = _merged(x, branches, norms, skip, neighbours)
     return ranked_like(y, input)
@@ -93,9 +90,11 @@ def separately(x: Tensor, branches: Branches, norms: Norms | None) -> Tensor:
         [None] * len(branches.weights) if logits is None else widened(logits).softmax(0).unbind()
     )
     outputs = []
-    for b, (matrix, stencil) in enumerate(branches.plan.parts):
-        weight = fold_weights(matrix, branches.weights[b : b + 1], None)
-        z = apply_stencil(x, weight, None, stencil, branches.groups)
+    for (b,), matrix, stencil in branches.plan.each_alone:
+        z = x
+        if b not in branches.plan.identities or stencil.text != POINT.text:
+            weight = fold_weights(matrix, branches.weights[b : b + 1], None)
+            z = apply_stencil(x, weight, None, stencil, branches.groups)
         share = shares[b]
         if norms is not None:
             outputs.append(norms.in_pytorch(b, z, share))
@@ -111,40 +110,6 @@ def _suits_kernels(x: Tensor, branches: Branches, norms: Norms) -> bool:
     if not norms.use_batch or branches.is_depthwise():
         return norms.suit_kernels(x, stencil)
     # Only the description of the branches' outputs is read, so their memory is never touched.
-    channels = len(branches.weights) * branches.weights[0].shape[0]
+    channels = len(branches.plan.families[-1].branches) * branches.weights[0].shape[0]
     shape = (x.shape[0], channels, *checked_output_size(x, stencil))
     return norms.suit_kernels(empty(x, shape), POINT)
-
-
-def _normalised_dense(x: Tensor, branches: Branches, norms: Norms) -> Tensor:
-    """All branches as one wide convolution, then one pass for statistics and one to mix.
-
-    The mix is a depthwise stencil over a view that lays the branches along a spatial axis. Their
-    channels are ordered to make the view dense in x's layout, which with groups must be planar.
-    """
-    count = len(branches.weights)
-    outputs, inputs = branches.weights[0].shape[:2]
-    kernels = branches.apart().view(count, outputs, inputs, -1)
-    layout = layout_of(x)
-    side_by_side = is_channels_last(x) and branches.groups == 1
-    if not side_by_side:
-        x = x.contiguous()
-        kernels = kernels.transpose(0, 1)
-    batch, values, z = channel_moments(dense(x, kernels.flatten(0, 1), None, branches.plan.stencil))
-    batch = batch.view(2, count, -1) if side_by_side else batch.view(2, -1, count).transpose(1, 2)
-    logits, bias = [None if v is None else widened(v) for v in (branches.logits, branches.bias)]
-    scale, bias = norms.mix(STENCIL, z, outputs, logits, bias, batch, values)
-    if side_by_side:
-        spread = z.unflatten(1, (count, outputs)).movedim(1, -1).flatten(-2)
-        return depthwise(spread, scale, bias, _mixing_stencil(count, True))
-    spread = z.flatten(2, -2).unflatten(1, (outputs, count))
-    y = depthwise(spread, scale, bias, _mixing_stencil(count, False))
-    return y.view(z.shape[0], outputs, *z.shape[2:]).contiguous(memory_format=layout)
-
-
-@at_compile_time
-@cache
-def _mixing_stencil(count: int, along_columns: bool) -> Stencil:
-    if along_columns:
-        return Stencil([(0, 0, b) for b in range(count)], (1, count), (0, 0, count - 1))
-    return Stencil([(b, 0, 0) for b in range(count)], shrink=(count - 1, 0, 0))

@@ -43,6 +43,6 @@ def ranked_like(y: Tensor, input: Tensor) -> Tensor:
 def pad_first(x: Tensor, plan: Plan) -> Tensor:
     if not plan.pads_first:
         return x
-    rows, columns = plan.padding
-    padded = F.pad(x, (columns, columns, rows, rows), mode=plan.padding_mode)
+    sides = [margin for margin in plan.padding[::-1][: x.dim() - 2] for _ in range(2)]
+    padded = F.pad(x, sides, mode=plan.padding_mode)
     return padded.contiguous(memory_format=layout_of(x))

@@ -189,11 +189,14 @@ def _ones(channels: int) -> Constant:
     return Constant([[[1.0]] * channels])
 
 
-def channel_moments(x: Tensor) -> tuple[Tensor, int, Tensor]:
-    """`moments` of x itself, (2, 1, C), how many values each is over, and the x to go on with."""
-    channels = x.shape[1]
-    statistics, x = moments(x, _ones(channels).like(x, real_dtype(x)), None, POINT)
-    return statistics, x.numel() // channels, x
+def channel_moments(x: Tensor, tap: Stencil | None = None) -> tuple[Tensor, int, Tensor]:
+    """`moments` of x itself, (2, 1, C), how many values each is over, and the x to go on with.
+
+    With `tap`, a stencil of one tap, they are of what that reads.
+    """
+    tap = POINT if tap is None else tap
+    statistics, x = moments(x, _ones(x.shape[1]).like(x, real_dtype(x)), None, tap)
+    return statistics, x.shape[0] * prod(tap.output_size(x.shape[2:])), x
 
 
 def fold_for(x: Tensor, norm: Norms, form: str) -> tuple[Results, Tensor]:

@@ -1,17 +1,15 @@
 """What every difference convolution layer shares."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from ..counting import Countable
-from ..dcr.branches import Branches
+from ..dcr.branches import Branches, with_identities
 from ..dcr.convolution import convolve
 from ..held import is_plain_norm, refresh_weights
-from ..patterns import Branch
 from ..plan import Plan
 from ..torch_private import child_of, parameter_of
 from .folded import FoldedConv
@@ -31,17 +29,16 @@ class DifferenceConv(Countable):
     # What `fold` does not pass on to the replacement, as it does the attributes that others set.
     _folds_away = (
         *("weight", "weights", "logits", "norms", "bias", "mix", "plan", "branches", "theta"),
-        *("in_channels", "out_channels", "groups", "plane", "time_padding"),
+        *("in_channels", "out_channels", "groups", "plane", "time_padding", "pattern"),
         *("kernel_size", "stride", "padding", "dilation", "padding_mode"),
     )
 
     plan: Plan
-    branches: tuple[Branch, ...]
     weight: Tensor
     bias: Tensor | None
     logits: Tensor | None
 
-    def _make_plan(self, branches: Sequence[Branch]) -> Plan:
+    def _make_plan(self) -> Plan:
         raise NotImplementedError
 
     def _build(
@@ -64,13 +61,18 @@ class DifferenceConv(Countable):
         self.in_channels = in_channels
         self.out_channels = out_channels
         self.groups = groups
-        self.plan = self._make_plan(self.branches)
+        self.plan = self._make_plan()
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, **factory))
 
         shapes = self.plan.shapes
-        weights = [parameter(out_channels, in_channels // groups, *shape) for shape in shapes]
+        weights: list[Any] = [
+            None
+            if b in self.plan.identities
+            else parameter(out_channels, in_channels // groups, *shape)
+            for b, shape in enumerate(shapes)
+        ]
         if self._single:
             self.weight = weights[0]
         else:
@@ -78,7 +80,7 @@ class DifferenceConv(Countable):
             self.weights = nn.ParameterList(weights)
             mixed = mix == "softmax" and len(shapes) > 1
             self.register_parameter("logits", parameter(len(shapes)) if mixed else None)
-            kind = nn.BatchNorm2d if self.plan.plane is None else nn.BatchNorm3d
+            kind = nn.BatchNorm2d if self.plan.rank == 4 else nn.BatchNorm3d
             self.norms = nn.ModuleList(kind(out_channels, **factory) for _ in shapes if norm)
         self.register_parameter("bias", parameter(out_channels) if bias else None)
         self.reset_parameters()
@@ -91,8 +93,8 @@ class DifferenceConv(Countable):
         previous = self.__dict__[name]
         self.__dict__[name] = value
         try:
-            plan = self._make_plan(self.branches)
-            if plan.shapes != self.plan.shapes:
+            plan = self._make_plan()
+            if (plan.shapes, plan.identities) != (self.plan.shapes, self.plan.identities):
                 raise ValueError(f"{name}={value!r} does not fit this layer's weights")
         except (TypeError, ValueError):
             self.__dict__[name] = previous
@@ -105,15 +107,16 @@ class DifferenceConv(Countable):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.plan = self._make_plan(self.branches)
+        self.plan = self._make_plan()
 
     def reset_parameters(self) -> None:
         """Each branch starts as `nn.Conv2d` does. Logits are 0 for "conv" and 1 for the others."""
         tensors = self.tensors()
-        for weight in tensors.weights:
+        weights = [w for b, w in enumerate(tensors.weights) if b not in self.plan.identities]
+        for weight in weights:
             nn.init.kaiming_uniform_(weight, a=math.sqrt(5))
         if tensors.bias is not None:
-            bound = 1 / math.sqrt(math.prod(tensors.weights[0].shape[1:]))
+            bound = 1 / math.sqrt(math.prod(weights[0].shape[1:]))
             nn.init.uniform_(tensors.bias, -bound, bound)
         if tensors.logits is not None:
             with torch.no_grad():
@@ -128,6 +131,7 @@ class DifferenceConv(Countable):
         holder = child_of(self, "weights")
         refresh_weights(holder)
         weights = [parameter_of(holder, key) for key in plan.keys]
+        weights = with_identities(plan, weights, self.groups) if plan.identities else weights
         norms = [*child_of(self, "norms")]
         return Branches(plan, weights, parameter_of(self, "logits"), bias, self.groups, norms)
 

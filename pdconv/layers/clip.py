@@ -43,8 +43,8 @@ class STDC3d(DifferenceConv):
         factory = {"device": device, "dtype": dtype}
         self._build(in_channels, out_channels, groups, bias, mix, norm, factory)
 
-    def _make_plan(self, branches: Sequence[Branch]) -> Plan:
-        return clip_plan(branches, self.theta, self.plane, self.time_padding)
+    def _make_plan(self) -> Plan:
+        return clip_plan(self.branches, self.theta, self.plane, self.time_padding)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Hides the weights' rank, which a move to `torch.channels_last_3d` would refuse."""

@@ -12,7 +12,8 @@ class DiffConv2d(DifferenceConv):
     """Several difference convolutions, mixed, at the cost of one (DCR).
 
     It takes `nn.Conv2d`'s arguments and gives its output shape. Each of `branches` is "conv",
-    "central", "angular", "radial" or a `Pattern`. `mix` is "softmax", over learnt logits, or "sum".
+    "central", "angular", "radial", "1x1", "identity" or a `Pattern`, and may repeat. An identity's
+    entry in `weights` is None. `mix` is "softmax", over learnt logits, or "sum".
     `theta` scales the subtracted pixels. `norm` gives each branch a batch norm of its own.
     """
 
@@ -56,9 +57,9 @@ class DiffConv2d(DifferenceConv):
         factory = {"device": device, "dtype": dtype}
         self._build(in_channels, out_channels, groups, bias, mix, norm, factory)
 
-    def _make_plan(self, branches: Sequence[Branch]) -> Plan:
+    def _make_plan(self) -> Plan:
         window = (self.kernel_size, self.stride, self.padding, self.dilation, self.padding_mode)
-        return image_plan(branches, self.theta, *window)
+        return image_plan(self.branches, self.theta, *window)
 
 
 class _PixelDifference2d(DiffConv2d):

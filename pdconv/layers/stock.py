@@ -21,29 +21,20 @@ def stock_convolution(
     dtype: torch.dtype,
 ) -> nn.Module:
     """From a folded `weight` (out * in / groups, taps)."""
-    rows, columns = (2 * radius + 1 for radius in plan.radius)
-    kernel = weight.new_zeros(weight.shape[0], rows, columns, dtype=dtype)
+    size = [2 * radius + 1 for radius in plan.radius]
+    kernel = weight.new_zeros(weight.shape[0], *size, dtype=dtype)
     rounded = round_keeping_sum(weight.detach()[None], dtype)[0]
-    for tap, (dy, dx) in enumerate(plan.offsets):
-        kernel[:, dy + plan.radius[0], dx + plan.radius[1]] = rounded[:, tap]
+    for tap, offset in enumerate(plan.offsets):
+        kernel[:, *map(operator.add, offset, plan.radius)] = rounded[:, tap]
     channels = (in_channels, weight.shape[0] * groups // in_channels)
     replicate = plan.stencil.replicate_time
-    conv: nn.Conv2d | nn.Conv3d
-    if plan.plane is None:
-        geometry: Any = (
-            plan.stride,
-            plan.padding,
-            plan.dilation,
-            groups,
-            False,
-            plan.padding_mode,
-            "meta",
-        )
-        conv = nn.Conv2d(*channels, (rows, columns), *geometry)
-    else:
-        padding = plan.on_axes(0 if replicate else plan.padding[0], plan.padding[1], 0)
-        size = plan.on_axes(rows, columns, 1)
-        conv = nn.Conv3d(*channels, size, padding=padding, groups=groups, device="meta")
+    padding = (0, *plan.padding[1:]) if replicate else plan.padding
+    mode = plan.padding_mode if plan.plane is None else "zeros"
+    kind: Any = nn.Conv2d if plan.rank == 4 else nn.Conv3d
+    geometry = [
+        tuple(each[2 - plan.rank :]) for each in (size, plan.stride, padding, plan.dilation)
+    ]
+    conv = kind(*channels, *geometry, groups, False, mode, "meta")
     conv.weight = nn.Parameter(kernel.view(conv.weight.shape))
     conv.bias = None if bias is None else nn.Parameter(bias.detach().to(dtype, copy=True))
     if replicate:

@@ -145,6 +145,8 @@ def stencil_refusal(stencil: Stencil) -> str | None:
         return f"the stencil has {len(stencil.taps)} taps and the kernels take {MAX_TAPS}"
     if stencil.span > MAX_SPAN:
         return f"the stencil spans {stencil.span} pixels and the kernels take {MAX_SPAN}"
+    if stencil.frame_stride > 1:
+        return "the kernels take no stride in time"
     if max(stencil.stride) > MAX_SPAN:  # a tile holds the pixels between its windows too
         return f"the stride is {stencil.stride} and the kernels take {MAX_SPAN}"
     return None

@@ -90,7 +90,12 @@ def _convolve_window(
             x = F.pad(x, [min(side, 0) for side in outer])
     conv = F.conv2d if axes == 2 else F.conv3d
     kernel = kernel.squeeze(2) if axes == 2 else kernel
-    geometry = ((1, *stencil.stride)[-axes:], inner, window.dilation[-axes:], groups)
+    geometry = (
+        (stencil.frame_stride, *stencil.stride)[-axes:],
+        inner,
+        window.dilation[-axes:],
+        groups,
+    )
     if _misleads_onednn(x, kernel, inner, window):
         with no_autocast(x):
             bias = None if bias is None else bias.float()

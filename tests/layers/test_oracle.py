@@ -16,6 +16,8 @@ from ..support.strategies import (
     has_general_dense,
     image_cases,
     laid_out,
+    repvgg_cases,
+    volume_cases,
 )
 
 kinds = pytest.mark.parametrize("depthwise", [True, False], ids=["depthwise", "dense"])
@@ -54,6 +56,17 @@ def test_image_layers(provider, check, depthwise, norm):
 @norms
 def test_clip_layers(provider, check, depthwise, norm):
     check(lambda most: clip_cases(provider, depthwise, most, norm), slow=not depthwise)
+
+
+@kinds
+def test_volume_layers(provider, check, depthwise):
+    check(lambda most: volume_cases(provider, depthwise, most // 2), slow=True)
+
+
+@kinds
+@norms
+def test_repvggs_branches(provider, check, depthwise, norm):
+    check(lambda most: repvgg_cases(provider, depthwise, most, norm), slow=not depthwise or norm)
 
 
 @norms

@@ -18,6 +18,8 @@ def pairs_of(branch, size=(3, 3)):
     grid = [(y - size[0] // 2, x - size[1] // 2) for y in range(size[0]) for x in range(size[1])]
     if branch == "conv":
         return [(a, None) for a in grid]
+    if branch == "1x1":
+        return [((0, 0), None)]
     if branch == "central":
         return [(a, (0, 0)) for a in grid]
     if branch == "angular":
@@ -75,15 +77,38 @@ def convolution(layer, x, pairs=None):
     logits, norms = getattr(layer, "logits", None), getattr(layer, "norms", None)
     y = 0
     for i, (branch, weight) in enumerate(zip(pairs or layer.branches, weights, strict=True)):
-        z = difference(
-            x, weight, pairs_of(branch, geometry[1]), layer.theta, layer.groups, *geometry
-        )
+        groups = layer.groups
+        if branch == "identity":
+            branch, weight, groups = "1x1", x.new_ones(x.shape[1], 1, 1), x.shape[1]
+        z = difference(x, weight, pairs_of(branch, geometry[1]), layer.theta, groups, *geometry)
         z = norms[i](z) if norms else z
         y = y + (z if logits is None else logits.softmax(0)[i] * z)
     return y if layer.bias is None else y + layer.bias.view(-1, *[1] * (x.dim() - 2))
 
 
+def central_3d(layer, x):
+    """Yu et al.'s two convolutions, the second being of the centre or of its mean over time."""
+    size, dilation, weight = layer.kernel_size, layer.dilation, layer.weight
+    reach = [d * (k - 1) // 2 for k, d in zip(size, dilation, strict=True)]
+    padding = {"same": reach, "valid": (0, 0, 0)}.get(layer.padding, layer.padding)
+    for axis in range(3):
+        x = padded(x, 2 + axis, padding[axis], layer.padding_mode)
+    y = F.conv3d(x, weight, layer.bias, layer.stride, 0, dilation, layer.groups)
+
+    def centre(frames):
+        starts = (reach[0] + frames * dilation[0], *reach[1:])
+        values = x[:, :, starts[0] :, starts[1] :, starts[2] :]
+        values = values[:, :, :: layer.stride[0], :: layer.stride[1], :: layer.stride[2]]
+        return values[:, :, : y.shape[2], : y.shape[3], : y.shape[4]]
+
+    r = (centre(-1) + centre(0) + centre(1)) / 3 if layer.pattern == "tr" else centre(0)
+    sums = (weight if layer.pattern == "st" else weight[:, :, ::2]).sum((2, 3, 4), keepdim=True)
+    return y - layer.theta * F.conv3d(r, sums, groups=layer.groups)
+
+
 def forward(layer, x, pairs=None):
+    if hasattr(layer, "pattern"):
+        return central_3d(layer, x)
     if hasattr(layer, "pointwise"):
         x = F.max_pool2d(x, 2) if layer.downsample else x
         hidden = convolution(layer.depthwise, layer.input_norm(x) if layer.input_norm else x, pairs)

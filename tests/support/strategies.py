@@ -125,3 +125,39 @@ def block_cases(draw, device, most=40, norm=False):
     least = (1 + downsample) * (1 + norm)
     size = [least + draw(st.integers(0, limit)) for limit in (most // 4, most)]
     return randomised(layer), draw(inputs_for(layer, *size))
+
+
+@st.composite
+def volume_cases(draw, device, depthwise, most=40):
+    general = has_general_dense(device)
+    inputs, outputs, groups = draw(widths(depthwise, most, general))
+    pattern = draw(st.sampled_from(["st", "t", "tr"]))
+    sides, steps = st.sampled_from([1, 3, 3, 3, 5]), st.sampled_from([1, 1, 1, 2])
+    size = (draw(sides) if pattern == "st" else 3, draw(sides), 3)
+    stride = (1, draw(steps), draw(steps)) if depthwise or general else (1, 1, 1)
+    padding, dilation = (draw(st.tuples(*[each] * 3)) for each in (st.integers(0, 2), steps))
+    mode = draw(st.sampled_from(["zeros", "zeros", "zeros", "reflect", "replicate", "circular"]))
+    geometry = (size, stride, padding, dilation, groups, draw(st.booleans()), mode)
+    options = {"theta": draw(thetas), "pattern": pattern}
+    layer = pdconv.CPDC3d(inputs, outputs, *geometry, device, draw(exact_dtypes), **options)
+    least = [
+        max((k - 1) * d + 1 - 2 * p, p + 1) for k, d, p in zip(size, dilation, padding, strict=True)
+    ]
+    more = draw(st.tuples(st.integers(0, 2), st.integers(0, 3), st.integers(0, most)))
+    return layer, draw(inputs_for(layer, *map(sum, zip(least, more, strict=True))))
+
+
+@st.composite
+def repvgg_cases(draw, device, depthwise, most=40, norm=False):
+    """Branches that repeat, with 1x1s and identities in any place."""
+    width, _, groups = draw(widths(depthwise, most, has_general_dense(device)))
+    others = st.sampled_from(["conv", "conv", "1x1", "identity", "angular", "radial"])
+    branches = draw(st.permutations(["1x1", *draw(st.lists(others, min_size=1, max_size=5))]))
+    strides = "identity" not in branches and (depthwise or has_general_dense(device))
+    geometry = (draw(st.integers(1, 1 + strides)), draw(st.sampled_from([1, 1, 0, 2])), 1, groups)
+    options = {"branches": branches, "mix": draw(st.sampled_from(["sum", "softmax"])), "norm": norm}
+    layer = pdconv.DiffConv2d(
+        width, width, 3, *geometry, device=device, dtype=torch.float64, **options
+    )
+    size = [5 + draw(st.integers(0, limit)) for limit in (most // 4, most)]
+    return randomised(layer), draw(inputs_for(layer, *size))

@@ -1,0 +1,85 @@
+"""`CPDC3d` beside `nn.Conv3d`. tests/layers/test_oracle.py holds its kernels to the oracle."""
+
+import pytest
+import torch
+from torch import nn
+
+import pdconv
+from pdconv import functional
+
+from ..support.oracle import assert_matches, forward
+
+X = torch.randn(2, 4, 7, 8, 9, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+SETTINGS = [
+    {"padding": 1},
+    {"padding": "same", "dilation": (2, 1, 2), "groups": 2},
+    {"stride": 2, "padding": (1, 0, 2), "padding_mode": "reflect"},
+    {"stride": (3, 1, 2), "groups": 4, "kernel_size": (3, 1, 5)},
+]
+
+
+@pytest.mark.parametrize("pattern", ["st", "t", "tr"])
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_it_takes_conv3ds_arguments_and_folds_to_one(pattern, settings):
+    layer = pdconv.CPDC3d(4, 4, theta=0.6, pattern=pattern, **settings).double()
+    y = assert_matches(layer, X, 1e-10)
+    plain = nn.Conv3d(4, 4, **{"kernel_size": 3} | settings).double()
+    plain.load_state_dict(layer.state_dict())
+    assert plain(X).shape == y.shape and layer(X[0]).shape == y.shape[1:]
+    assert type(pdconv.fold(layer)) is nn.Conv3d
+    for fused in (False, True):
+        torch.testing.assert_close(pdconv.fold(layer, fused)(X), y)
+    window = {name: value for name, value in settings.items() if name != "kernel_size"}
+    torch.testing.assert_close(
+        functional.cpdc3d(X, layer.weight, layer.bias, theta=0.6, pattern=pattern, **window), y
+    )
+    layer.theta = 0
+    torch.testing.assert_close(layer(X), plain(X))
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_derivatives_and_compilation(provider, groups):
+    layer = pdconv.CPDC3d(2, 2, padding=1, groups=groups, pattern="tr").to(provider).double()
+    x = X[:1, :2, :2, :2, :3].to(provider).requires_grad_()
+
+    def function(x, weight):
+        return functional.cpdc3d(x, weight, padding=1, groups=groups, pattern="tr")
+
+    assert torch.autograd.gradcheck(function, (x, layer.weight), fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, (x, layer.weight), fast_mode=True)
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x), layer(x))
+
+
+def test_a_pattern_in_3d():
+    motion = pdconv.Pattern([((1, 0, 0), (-1, 0, 0)), ((0, 2, 0), None)])
+    layer = pdconv.CPDC3d(4, 4, padding=1, groups=4, bias=False, pattern=motion).double()
+    padded = nn.functional.pad(X, (0, 0, 2, 2, 1, 1))
+    first, second = layer.weight.view(4, 2, 1, 1, 1).unbind(1)
+    expected = first * (padded[:, :, 2:, 2:-2] - padded[:, :, :-2, 2:-2])
+    torch.testing.assert_close(layer(X), expected + second * padded[:, :, 1:-1, 4:])
+
+
+def test_channels_last_weights_and_inputs():
+    layer = pdconv.CPDC3d(4, 6, padding=1).double().to(memory_format=torch.channels_last_3d)
+    y = assert_matches(layer, X.contiguous(memory_format=torch.channels_last_3d), 1e-10)
+    assert y.is_contiguous(memory_format=torch.channels_last_3d)
+    torch.testing.assert_close(y, forward(layer, X))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: pdconv.CPDC3d(2, 2, pattern="central"), "pattern must be among"),
+        (lambda: pdconv.CPDC3d(2, 2, 5, pattern="t"), "3 in time"),
+        (lambda: pdconv.CPDC3d(2, 2, (3, 3)), "one or three integers"),
+        (lambda: pdconv.CPDC3d(2, 2, 11), "1 to 9"),
+        (lambda: pdconv.CPDC3d(2, 2, pattern=pdconv.Pattern([((0, 1), None)])), "has 2 axes"),
+        (lambda: pdconv.DiffConv2d(2, 2, branches=pdconv.Pattern([((0, 0, 1), None)])), "3 axes"),
+        (lambda: pdconv.Pattern([((0, 0, 1), (0, 0))]), "must all be"),
+        (lambda: functional.make_stencil([(0, 0, 1)]), "two integers"),
+    ],
+)
+def test_mistakes_are_named(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
