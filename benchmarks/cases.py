@@ -1,7 +1,7 @@
 """The registry: every case that the benchmark runs."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 
@@ -29,6 +29,7 @@ class Case:
     untuned: bool = False
     compile_ours: bool = False
     as_function: bool = False
+    beside_plain: bool = False  # also times the `nn.Conv2d` that the layer would replace
 
     @property
     def size(self) -> str:
@@ -62,6 +63,12 @@ CLIP_LAYERS: dict[str, Callable[[int, str], nn.Module]] = {
 UNTUNED_IMAGES = [(1, 37, 151, 203), (3, 91, 53, 47)]
 UNTUNED_CLIP = (2, 27, 5, 61, 75)
 UNTUNED_DEFORM = (1, 37, 45, 51)
+UNTUNED = (*UNTUNED_IMAGES, UNTUNED_CLIP, UNTUNED_DEFORM)
+# ResNet's four stages on photos of 224 pixels, and a narrower first one.
+RESNET_STAGES = [(48, 56, 56), (64, 56, 56), (128, 28, 28), (256, 14, 14), (512, 7, 7)]
+BESIDE_PLAIN = ("dense", "deform", "deform-depthwise")
+# The families that also run in bf16 on a CPU. On a GPU all do.
+CPU_BF16 = ("dense", "deform", "sdnet", "sdnet-norm")
 
 
 def _layers(gpu: bool) -> Iterator[tuple[str, Shape, str, Callable[[], nn.Module]]]:
@@ -72,6 +79,9 @@ def _layers(gpu: bool) -> Iterator[tuple[str, Shape, str, Callable[[], nn.Module
         if gpu or family != "pdc":  # On a CPU it is the same kernel call as "dcr".
             for shape in [*stages, *UNTUNED_IMAGES]:
                 yield family, shape, "", partial(make, shape[1])
+
+    for shape in [*[(images, *stage) for stage in RESNET_STAGES], UNTUNED_IMAGES[1]]:
+        yield "dense", shape, "", partial(pdconv.CPDC2d, shape[1], shape[1], padding=1, bias=False)
 
     for family, make_clip in CLIP_LAYERS.items():
         width = 32 if family == "stdc-depthwise" else 48
@@ -99,18 +109,24 @@ def _networks(gpu: bool) -> Iterator[tuple[str, Shape, str, Callable[[], nn.Modu
     yield "sdnet-a", photos, "step", partial(create, "sdnet-a")
     yield "stdnet", (clips, 3, 8, 256, 256), "step", partial(create, "stdnet")
     yield "ddnet", (maps, 3, 224, 224), "step", partial(create, "ddnet")
-    yield "sdnet", (1, 3, 320, 320), "inference", partial(create, "sdnet")
+    yield "sdnet", (1, 3, 320, 320), "inference", partial(create, "sdnet", "duts")
+    yield "pidinet", (1, 3, 320, 480), "inference", partial(create, "pidinet")
     yield "stdnet", (1, 3, 8, 256, 256), "inference", partial(create, "stdnet")
 
 
-def registry(device_type: str) -> list[Case]:
+def _cases(gpu: bool) -> Iterator[Case]:
+    for family, shape, detail, build in _layers(gpu):
+        case = Case(family, shape, build, detail=detail, untuned=shape in UNTUNED)
+        for mode, layout in product(("step", "forward"), LAYOUTS):
+            yield replace(case, mode=mode, layout=layout, beside_plain=family in BESIDE_PLAIN)
+    for family, shape, mode, build in _networks(gpu):
+        yield Case(family, shape, build, mode)
+
+
+def registry(device_type: str, bf16: bool = True) -> list[Case]:
+    """`bf16` tells whether the device multiplies in it."""
     gpu = device_type == "cuda"
-    cases = []
-    for precision in ("fp32", "bf16") if gpu else ("fp32",):
-        for family, shape, detail, build in _layers(gpu):
-            untuned = shape in (*UNTUNED_IMAGES, UNTUNED_CLIP, UNTUNED_DEFORM)
-            for mode, layout in product(("step", "forward"), LAYOUTS):
-                cases.append(Case(family, shape, build, mode, layout, precision, detail, untuned))
-        for family, shape, mode, build in _networks(gpu):
-            cases.append(Case(family, shape, build, mode, ANY, precision))
-    return cases
+    cases = list(_cases(gpu))
+    # In inference on a CPU, each side chooses its own precision.
+    rounded = [c for c in cases if gpu or (c.family in CPU_BF16 and c.mode != "inference")]
+    return cases + [replace(case, precision="bf16") for case in rounded if bf16]

@@ -11,6 +11,10 @@ EXACT, ROUNDED = (2e-4, 5e-2), (3e-2, 0.15)
 MARGIN, CEILING = 4, 0.75
 # Some gradients are zero but for rounding. They are judged against this share of the largest.
 NEGLIGIBLE = 1e-2
+# How far from fp32's the maps of a rounded form may be on average, in grey levels of 255. A peer
+# only has to be computing the same network.
+OUR_GREY_LEVELS = 1
+PEER_GREY_LEVELS = 25
 
 
 class WrongResult(Exception):
@@ -28,6 +32,20 @@ def errors(found: Sequence[Tensor], truth: Sequence[Tensor], jointly: bool) -> T
             gaps, scales = (torch.stack([norms[0], norms[1:].norm()]) for norms in (gaps, scales))
         scales[1:].clamp_(min=NEGLIGIBLE * scales[1:].max())
     return (gaps / scales.clamp(min=1e-30)).cpu()
+
+
+def grey_levels(logits: Tensor, truth: Tensor) -> float:
+    if logits.shape != truth.shape:
+        return torch.inf
+    return 255 * (logits.float().sigmoid() - truth.sigmoid()).abs().mean().item()
+
+
+def check_maps(name: str, levels: float, limit: float) -> None:
+    if not levels <= limit:
+        raise WrongResult(
+            f"the maps of {name} are {levels:.2g} grey levels off fp32's, and {limit} is allowed, "
+            "so it was not timed"
+        )
 
 
 def limits(branch_errors: Tensor, exact: bool) -> Tensor:

@@ -1,5 +1,6 @@
 """What the machine is, and what it can do at best."""
 
+import hashlib
 import os
 import platform
 import re
@@ -17,7 +18,8 @@ from pdconv.kernels import REGISTRY
 
 from .timing import CLOCKS, Effort, interleave
 
-PACKAGES = ("pdconv", "torch", "torchvision", "triton", "openvino", "onnxruntime")
+PACKAGES = ("pdconv", "torch", "torchvision", "triton", "openvino", "nncf", "onnxruntime")
+SOURCES = ("csrc/**/*.*", "pdconv/**/*.py", "models/networks/*.py")
 THREAD_SETTINGS = ("OMP_WAIT_POLICY", "OMP_PROC_BIND", "GOMP_SPINCOUNT")
 
 
@@ -29,6 +31,23 @@ class Rates(NamedTuple):
 def kernels_name(device: torch.device) -> str:
     kernels = REGISTRY[device.type]
     return f"none ({kernels})" if isinstance(kernels, str) else kernels.name
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether it has instructions that multiply in bf16."""
+    features = torch.cpu.get_capabilities()
+    return device.type == "cuda" or any(features.get(name) for name in ("avx512_bf16", "bf16"))
+
+
+@cache
+def source_digest() -> str:
+    """Changes with any source of the kernels, the layers or the networks."""
+    root = Path(__file__).parents[1]
+    digest = hashlib.sha256()
+    for pattern in SOURCES:
+        for path in sorted(root.glob(pattern)):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
 
 
 def describe(device: torch.device) -> dict[str, str]:

@@ -18,10 +18,10 @@ def markdown(
         "# Benchmark results",
         "Written by `python -m benchmarks`. Times are medians in ms, and memory is in MiB. "
         "docs/benchmarks.md has the method.",
-        *([f"![pdconv's speed over stock PyTorch]({chart})"] if chart else []),
+        *([f"![pdconv's speed over its peers]({chart})"] if chart else []),
         _table(["Machine", ""], _machine(results, [result for _, result in rows])),
         "## Targets",
-        "Each figure is a geometric mean over the target's cases.",
+        'Each figure is a geometric mean over the target\'s cases, unless it says "at worst".',
         _table(
             ["Case", "Variant", "Measure", "Target", "Measured", "Range", "Verdict"],
             map(_verdict, verdicts),
@@ -48,7 +48,7 @@ def _number(value: float | None) -> str:
 def _machine(results: Results, measured: Sequence[Result]) -> list[Sequence[str]]:
     rows: list[Sequence[str]] = list(results.machine.items())
     versions = sorted({f"{name} {v}" for result in measured for name, v in result.versions.items()})
-    rows.append(("Versions", ", ".join(versions)))
+    rows += [("Versions", ", ".join(versions)), ("Digest of pdconv's source", results.source)]
     for precision in ("fp32", "bf16"):
         if own := [result for result in measured if result.case.endswith(precision)]:
             copy = median(result.copy_gb_s or 0 for result in own)
@@ -63,9 +63,9 @@ def _verdict(verdict: Verdict) -> list[str]:
     return [
         f"{TITLES[target.family]}, {target.mode}",
         verdict.variant,
-        target.measure.label,
+        target.measure.label + ", at worst" * target.at_worst,
         f"{'≤' if target.measure.at_most else '≥'} {target.aim:g}",
-        _number(verdict.mean) if values else "",
+        _number(verdict.figure) if values else "",
         f"{_number(min(values))} to {_number(max(values))}" if len(values) > 1 else "",
         "**missed**" if verdict.word == "missed" else verdict.word,
     ]
@@ -84,6 +84,10 @@ def _shortfalls(results: Results, measured: Sequence[Result]) -> list[str]:
         lists[f"Unsteady, with a median over {UNSTEADY}x the fastest turn:"] = unsteady
     if absent:
         lists["Baselines left out of some cases:"] = sorted(absent)
+    if refused := sorted({why for result in measured for why in result.refused.values()}):
+        lists["Forms of pdconv that round too much to count:"] = refused
+    if stale := [name for name in results.cases if not results.current(name)]:
+        lists[f"Left out, because they were measured on other code: {len(stale)} cases."] = []
     if results.failures:
         lists["Cases that failed:"] = [f"`{name}`: {why}" for name, why in results.failures.items()]
     return [
@@ -98,8 +102,7 @@ def _variant(case: Case, result: Result) -> str:
 
 
 def _layers(rows: Sequence[Row]) -> str:
-    deformable = any(side.role == PLAIN for side in rows[0][1].sides)
-    roles = (PLAIN if deformable else BRANCHES, STOCK)
+    roles = (PLAIN if rows[0][0].beside_plain else BRANCHES, STOCK)
 
     def cells(case: Case, result: Result) -> list[str]:
         sides = [result.ours, *map(result.best, roles)]
@@ -122,10 +125,11 @@ def _layers(rows: Sequence[Row]) -> str:
 
 def _networks(rows: Sequence[Row]) -> str:
     def cells(side: Figures, ours: Figures) -> list[str]:
-        numbers = map(_number, (side.ms, side.ms / ours.ms, side.peak_mib, side.saved_mib))
-        return [side.name, *numbers, side.backend]
+        numbers = (side.ms, side.ms / ours.ms, side.peak_mib, side.saved_mib, side.grey_levels)
+        return [side.name, *map(_number, numbers), side.backend]
 
-    header = ["Side", "Time", "Over pdconv's", "Peak memory", "Saved per image or clip", "Ran on"]
+    header = ["Side", "Time", "Over pdconv's", "Peak memory", "Saved per image or clip"]
+    header += ["Grey levels off fp32", "Ran on"]
     return "\n\n".join(
         f"{case.size}, {_variant(case, result)}. The floor is {_number(result.floor_ms)}.\n\n"
         + _table(header, [cells(side, result.ours) for side in result.sides])

@@ -23,6 +23,7 @@ class Figures:
     backend: str = ""
     peak_mib: float | None = None
     saved_mib: float | None = None  # for the backward, per item of the batch
+    grey_levels: float | None = None  # in inference, how far its maps are from fp32's
 
 
 @dataclass
@@ -35,6 +36,8 @@ class Result:
     copy_gb_s: float | None = None
     gemm_gflop_s: float | None = None
     versions: dict[str, str] = field(default_factory=dict)
+    source: str = ""  # the digest of the code that was measured
+    refused: dict[str, str] = field(default_factory=dict)  # our forms that round too much
 
     @property
     def ours(self) -> Figures:
@@ -70,11 +73,16 @@ class Results:
     machine: dict[str, str]
     cases: dict[str, list[Result]] = field(default_factory=dict)  # one for each clock
     failures: dict[str, str] = field(default_factory=dict)
+    source: str = ""  # the digest of the code in the last run
+
+    def current(self, case: str) -> list[Result]:
+        """A case's results, unless they are of other code than the last run's."""
+        return [result for result in self.cases.get(case, []) if result.source == self.source]
 
     @staticmethod
     def load(path: Path) -> "Results":
         stored = json.loads(path.read_text())
-        results = Results(stored["machine"], {}, stored["failures"])
+        results = Results(stored["machine"], {}, stored["failures"], stored.get("source", ""))
         for name, entries in stored["cases"].items():
             results.cases[name] = [
                 Result(**entry | {"sides": [Figures(**side) for side in entry["sides"]]})

@@ -47,11 +47,19 @@ def measure(case: Case, settings: Settings) -> list[Result]:
         copies = range(_rotation(batch, device))
         batches = {layout: [batch.copy(layout) for _ in copies] for layout in layouts}
         with _precision(case, device):
-            sides = _right_sides(case, sides, batches, truth, absent)
-            results = [
-                Result(case.name, clock, _time(sides, batches, clock, settings), absent)
-                for clock in CLOCKS[device.type]
-            ]
+            wrong, levels = _wrong_sides(case, sides, batches, truth)
+            refused = {s.name: wrong[s.name] for s in sides if s.role == OURS and s.name in wrong}
+            absent |= {name: why for name, why in wrong.items() if name not in refused}
+            sides = [side for side in sides if side.name not in wrong]
+            results = []
+            for clock in CLOCKS[device.type]:
+                figures = _time(sides, batches, clock, settings)
+                for side in figures:
+                    side.grey_levels = levels.get(side.name)
+                digest = machine.source_digest()
+                results.append(
+                    Result(case.name, clock, figures, absent, source=digest, refused=refused)
+                )
             if settings.probing:
                 _probe(case, sides, batches, truth[0].numel(), results, device)
     return results
@@ -82,32 +90,38 @@ def _rotation(batch: Batch, device: torch.device) -> int:
     return min(-(-2 * cache // batch.inputs[0].nbytes), MAX_ROTATION)
 
 
-def _right_sides(
-    case: Case,
-    sides: Sequence[Side],
-    batches: dict[str, list[Batch]],
-    truth: list[Tensor],
-    absent: dict[str, str],
-) -> list[Side]:
-    """Moves wrong baselines to `absent`. It also warms each side up, so Inductor compiles."""
+def _wrong_sides(
+    case: Case, sides: Sequence[Side], batches: dict[str, list[Batch]], truth: list[Tensor]
+) -> tuple[dict[str, str], dict[str, float]]:
+    """By name, why a side is wrong and, in inference, its maps' error in grey levels.
+
+    It also warms each side up, so Inductor compiles.
+    """
     exact = truth[0].is_cpu and case.precision == "fp32"  # a GPU's fp32 products are TF32
     # Through a whole network, rounding alone swamps some of the small gradients.
     jointly = not exact and case.layout == ANY
-    errors = {
-        side.name: checking.errors(side(batches[side.layout][0]), truth, jointly) for side in sides
-    }
+    errors = {}
+    levels = {}
+    for side in sides:
+        found = side(batches[side.layout][0])
+        errors[side.name] = checking.errors(found, truth, jointly)
+        if case.mode == "inference":
+            levels[side.name] = checking.grey_levels(found[0], truth[0])
     allowed = checking.limits(errors[sides[1].name], exact)
     checking.check(OURS, errors[OURS], allowed)
+    wrong = {}
     for side in sides[1:]:
         try:
-            if side.role != PLAIN:
+            if side.rounds:
+                limit = checking.OUR_GREY_LEVELS if side.role == OURS else checking.PEER_GREY_LEVELS
+                checking.check_maps(side.name, levels[side.name], limit)
+            elif side.role != PLAIN:
                 checking.check(side.name, errors[side.name], allowed)
         except checking.WrongResult as error:
-            absent[side.name] = str(error)
-    right = [side for side in sides if side.name not in absent]
-    if not any(side.role == BRANCHES for side in right):
-        raise checking.WrongResult(absent[sides[1].name])
-    return right
+            wrong[side.name] = str(error)
+    if all(side.name in wrong for side in sides if side.role == BRANCHES):
+        raise checking.WrongResult(wrong[sides[1].name])
+    return wrong, levels
 
 
 def _lap(side: Side, batches: Sequence[Batch]) -> object:

@@ -1,12 +1,14 @@
 """The competitors of a case, and the inputs that they share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
+from pdconv.models.extras import require
 from torch import Tensor, nn
 
 import pdconv
@@ -16,9 +18,11 @@ from . import peers
 from .cases import ANY, FIRST, LAST, LAYOUTS, Case
 from .functions import CALLS
 from .literal import to_stock
-from .stock import Undeformed
+from .machine import has_bf16
+from .stock import Plain
 
 OURS, BRANCHES, STOCK, PLAIN = "pdconv", "branches", "best stock", "plain convolution"
+CPU = torch.device("cpu")
 OFFSET_PIXELS = 2.0  # the deviation of deformable offsets: zeros would flatter every gather
 
 
@@ -39,6 +43,7 @@ class Side:
     function: Callable[..., Tensor]
     parameters: Sequence[Tensor] = ()
     in_torch: bool = True
+    rounds: bool = False  # in inference: to less than fp32, so it is judged by its maps
 
     def __call__(self, batch: Batch) -> list[Tensor]:
         """The output and, for a step, the gradients of the inputs and then the parameters."""
@@ -66,13 +71,21 @@ def build_module(case: Case, device: torch.device) -> nn.Module:
     return module.to(device).train(case.mode != "inference")
 
 
+def _photo(shape: Sequence[int]) -> Tensor:
+    """A real one, since what rounding does to a map depends on the photo. A clip repeats it."""
+    pixels = torch.from_numpy(require("skimage.data", "bench").astronaut()).movedim(2, 0).float()
+    photo = F.interpolate(pixels[None], tuple(shape[-2:]), mode="bilinear", antialias=True)
+    photo = (photo - photo.mean()) / photo.std()
+    return (photo.unsqueeze(2) if len(shape) == 5 else photo).expand(*shape).contiguous()
+
+
 def make_inputs(case: Case, module: nn.Module, device: torch.device) -> list[Tensor]:
     """A network gets a photo. A layer gets an activation, with a gradient, in the precision."""
     inputs = [torch.randn(case.shape, device=device)]
     if case.layout == ANY:
-        return inputs
+        return [_photo(case.shape).to(device)] if case.mode == "inference" else inputs
     if isinstance(module, pdconv.DeformConv2d):
-        batch, _, *size = Undeformed(module, False)(inputs[0]).shape
+        batch, _, *size = Plain(module)(inputs[0]).shape
         taps = module.weight[0, 0].numel()
         inputs.append(OFFSET_PIXELS * torch.randn(batch, 2 * taps, *size, device=device))
         inputs.append(torch.rand(batch, taps, *size, device=device))
@@ -106,6 +119,23 @@ def _frozen_on_first_call(function: Callable[..., Tensor], freezing: Any) -> Cal
     return lambda *inputs: (pending.pop() if pending else function)(*inputs)
 
 
+def _rounded_forms(module: nn.Module) -> list[Side]:
+    """Our other forms for inference on a CPU."""
+    fused = pdconv.fold(module, fused=True)
+    forms = {"bf16": torch.autocast("cpu", torch.bfloat16)(fused)} if has_bf16(CPU) else {}
+    return [Side(f"{OURS}, {name}", OURS, LAST, form, rounds=True) for name, form in forms.items()]
+
+
+def _peer_sides(module: nn.Module, x: Tensor, absent: dict[str, str]) -> Iterator[Side]:
+    graph = cache(lambda: peers.export(pdconv.fold(module), x))
+    for name, peer in peers.PEERS.items():
+        if reason := peers.refusal(*peer.packages):
+            absent[name] = reason
+        else:
+            runtime = peer.load(graph(), x)
+            yield Side(name, STOCK, FIRST, runtime, in_torch=False, rounds=peer.rounds)
+
+
 def make_sides(
     case: Case, module: nn.Module, x: Tensor, compiling: str, use_peers: bool
 ) -> tuple[list[Side], dict[str, str]]:
@@ -126,7 +156,7 @@ def make_sides(
     if isinstance(module, pdconv.DeformConv2d | pdconv.ModulatedDeformConv2d):
         add("torchvision", BRANCHES, lambda copy: to_stock(copy, False))
         if isinstance(module, pdconv.DeformConv2d):
-            add(PLAIN, PLAIN, lambda copy: Undeformed(copy, False))
+            add(PLAIN, PLAIN, Plain)
         return sides, {}
 
     add(BRANCHES, BRANCHES, lambda copy: to_stock(copy, False))
@@ -138,16 +168,13 @@ def make_sides(
         add("eager", STOCK, lambda copy: to_stock(copy, True))
 
     absent = {}
-    if compiling == "all" or (folds and layers):
+    if case.beside_plain:  # A compiled fold would call this same convolution, after more work.
+        add(PLAIN, PLAIN, Plain)
+    elif compiling == "all" or (folds and layers):
         if compiling == "none":
             absent["Inductor"] = "compiling was turned off"
         else:
             sides.append(_compiled(sides[-1], "Inductor", STOCK, freezing=inference))
     if inference and use_peers and x.device.type == "cpu":
-        graph = cache(lambda: peers.export(pdconv.fold(module), x))
-        for name, (package, load) in peers.PEERS.items():
-            if reason := peers.refusal(package):
-                absent[name] = reason
-            else:
-                sides.append(Side(name, STOCK, FIRST, load(graph()), in_torch=False))
+        sides += [*_rounded_forms(module), *_peer_sides(module, x, absent)]
     return sides, absent

@@ -135,13 +135,18 @@ class Deformable(Stock):
         return y.to(x.dtype)
 
 
-class Undeformed(Stock):
-    """The plain convolution with a deformable one's weights: another function, shown for scale."""
+class Plain(nn.Module):
+    """The `nn.Conv2d` with a layer's weights: another function, which the layer would replace."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        window = (layer.weight.shape[2:], layer.stride, layer.padding, layer.dilation)
+        self.conv = nn.Conv2d(layer.in_channels, layer.out_channels, *window, layer.groups)
+        self.conv.weight = layer.weight
+        self.conv.bias = layer.bias
 
     def forward(self, x: Tensor, *fields: Tensor) -> Tensor:
-        layer = self.source
-        window = (layer.stride, layer.padding, layer.dilation)
-        return F.conv2d(x, layer.weight, layer.bias, *window, layer.groups)
+        return self.conv(x)
 
 
 LAYERS: dict[type[nn.Module], type[Stock]] = {

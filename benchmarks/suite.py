@@ -32,13 +32,14 @@ def run(
     folder: Path,
     resume: bool = False,
 ) -> Results:
-    """Measures `chosen`. The report covers all of `registry` that the folder then has."""
+    """Measures `chosen`. The report covers all of `registry` that the folder has for this code."""
     kind = settings.device.type
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{kind}.json"
     results = _earlier_results(path, machine.describe(settings.device))
+    results.source = machine.source_digest()
     for case in chosen:
-        earlier = results.cases.get(case.name)
+        earlier = results.current(case.name)
         if resume and earlier and not any(result.unsteady for result in earlier):
             continue
         outcome = attempt(case, settings)
@@ -67,7 +68,7 @@ def _earlier_results(path: Path, facts: dict[str, str]) -> Results:
 
 
 def write_report(results: Results, registry: Sequence[Case], kind: str, folder: Path) -> None:
-    rows = [(case, result) for case in registry for result in results.cases.get(case.name, [])]
+    rows = [(case, result) for case in registry for result in results.current(case.name)]
     verdicts = judge(TARGETS[kind], registry, results, list(CLOCKS[kind]))
     picture = folder / f"{kind}.png"
     drawn = chart.draw(rows, results.machine, picture)

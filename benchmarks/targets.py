@@ -16,6 +16,7 @@ TITLES = {
     "dcr-radial": "Depthwise DCR with radial",
     "block": "Block",
     "block-norm": "Block with batch norms",
+    "dense": "Dense CPDC",
     "stdc-depthwise": "Depthwise STDC",
     "stdc": "Dense STDC",
     "stdc-norm": "Dense STDC with batch norms",
@@ -25,6 +26,7 @@ TITLES = {
     "sdnet-norm": "SDNet with batch norms",
     "sdnet-a": "SDNet-A",
     "stdnet": "STDNet",
+    "pidinet": "PiDiNet",
     "ddnet": "DDNet",
 }
 
@@ -41,6 +43,7 @@ def _speedup(role: str, label: str | None = None) -> Measure:
 
 OVER_STOCK, OVER_BRANCHES, OVER_PLAIN = map(_speedup, (STOCK, BRANCHES, PLAIN))
 OVER_TORCHVISION = _speedup(STOCK, "torchvision")
+OVER_RUNTIMES = _speedup(STOCK, "the fastest runtime, in any precision")
 SAVED = Measure("MiB saved per image", lambda result: result.ours.saved_mib, at_most=True)
 PEAK = Measure(
     "peak memory over torchvision",
@@ -60,6 +63,7 @@ class Target:
     aim: float
     mode: str = "step"
     each_layout: bool = False
+    at_worst: bool = False  # each shape should reach it, and not just their mean
     large_only: bool = False
     precision: str | None = None
     clock: str | None = None
@@ -75,30 +79,34 @@ class Target:
 _IN_EACH_LAYOUT = [
     Target("dcr", OVER_STOCK, 2),
     Target("dcr-radial", OVER_STOCK, 4),
-    Target("deform", OVER_TORCHVISION, 7, "forward"),
-    Target("deform", OVER_TORCHVISION, 15),
-    Target("deform", OVER_PLAIN, 0.5),
-    Target("deform", PEAK, 1),
+    Target("deform", OVER_TORCHVISION, 16, "forward", precision="fp32"),
+    Target("deform", OVER_TORCHVISION, 45, precision="fp32"),
+    Target("deform", OVER_PLAIN, 0.7, precision="bf16"),
+    Target("deform", PEAK, 1, precision="fp32"),
     Target("deform-depthwise", OVER_TORCHVISION, 15),
 ]
 _DEPTHWISE = ("pdc", "dcr", "dcr-radial", "stdc-depthwise")
 TARGETS = {
     "cpu": [
         *[replace(target, each_layout=True) for target in _IN_EACH_LAYOUT],
-        Target("block", OVER_STOCK, 1.6),
-        Target("block-norm", OVER_BRANCHES, 3),
-        Target("stdc-depthwise", OVER_STOCK, 4),
-        Target("stdc", OVER_STOCK, 1.2),
-        Target("stdc-norm", OVER_BRANCHES, 1.4),
-        Target("sdnet", OVER_STOCK, 2),
-        Target("sdnet", OVER_BRANCHES, 5),
-        Target("sdnet", SAVED, 75),
-        Target("sdnet-norm", SAVED, 100),
+        Target("block", OVER_STOCK, 2),
+        Target("block-norm", OVER_BRANCHES, 4.2),
+        Target("stdc-depthwise", OVER_STOCK, 8),
+        Target("stdc", OVER_STOCK, 2),
+        Target("stdc-norm", OVER_STOCK, 2.5),
+        Target("dense", OVER_PLAIN, 1.6, precision="fp32"),
+        Target("dense", OVER_PLAIN, 1.15, precision="bf16"),
+        Target("dense", OVER_PLAIN, 0.9, at_worst=True),
+        Target("sdnet", OVER_STOCK, 2.5),
+        Target("sdnet-norm", OVER_BRANCHES, 4.5, precision="fp32"),
+        Target("sdnet-norm", OVER_BRANCHES, 4, precision="bf16"),
+        *[Target(family, SAVED, 60, precision="fp32") for family in ("sdnet", "sdnet-norm")],
         Target("sdnet-a", OVER_BRANCHES, 3.5),
-        Target("stdnet", OVER_BRANCHES, 3),
+        Target("stdnet", OVER_BRANCHES, 3.5),
         Target("ddnet", OVER_TORCHVISION, 3),
-        Target("sdnet", OVER_STOCK, 1.3, "inference"),
-        Target("stdnet", OVER_STOCK, 1.6, "inference"),
+        Target("sdnet", OVER_RUNTIMES, 1.3, "inference"),
+        Target("pidinet", OVER_RUNTIMES, 1.5, "inference"),
+        Target("stdnet", OVER_RUNTIMES, 1.5, "inference"),
     ],
     "cuda": [
         *[Target(family, OVER_STOCK, 2) for family in (*_DEPTHWISE, "block", "stdc")],
@@ -121,15 +129,16 @@ class Verdict(NamedTuple):
     complete: bool  # every case of the target ran, with every baseline
 
     @property
-    def mean(self) -> float:
-        return geometric_mean(self.values)
+    def figure(self) -> float:
+        return min(self.values) if self.target.at_worst else geometric_mean(self.values)
 
     @property
     def word(self) -> str:
         if not self.complete:
             return "incomplete"
-        mean, aim = self.mean, self.target.aim
-        return "met" if (mean <= aim if self.target.measure.at_most else mean >= aim) else "missed"
+        aim = self.target.aim
+        met = self.figure <= aim if self.target.measure.at_most else self.figure >= aim
+        return "met" if met else "missed"
 
 
 def judge(
@@ -138,7 +147,7 @@ def judge(
     for target in targets:
         groups: dict[str, list[Result | None]] = defaultdict(list)
         for case in filter(target.covers, cases):
-            by_clock = {result.clock: result for result in results.cases.get(case.name, [])}
+            by_clock = {result.clock: result for result in results.current(case.name)}
             for clock in [target.clock] if target.clock else clocks:
                 parts = (case.layout * target.each_layout, case.precision, clock)
                 groups[", ".join(filter(None, parts))].append(by_clock.get(clock))

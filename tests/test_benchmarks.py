@@ -15,11 +15,11 @@ from benchmarks import demo, peers, probes, runner, suite, sweep, timing
 from benchmarks.cases import ANY, LAST, Case, registry
 from benchmarks.checking import WrongResult
 from benchmarks.literal import to_stock
-from benchmarks.machine import Rates, kernels_name
+from benchmarks.machine import Rates, has_bf16, kernels_name
 from benchmarks.results import Figures, Result, Results
 from benchmarks.runner import Settings, measure
-from benchmarks.sides import BRANCHES, OURS, STOCK
-from benchmarks.targets import TARGETS, TITLES, judge
+from benchmarks.sides import BRANCHES, OURS, STOCK, Side
+from benchmarks.targets import OVER_STOCK, TARGETS, TITLES, Target, Verdict, judge
 from pdconv import models
 
 CPU = torch.device("cpu")
@@ -163,6 +163,36 @@ def test_resuming_reruns_an_unsteady_case(tmp_path):
     assert not suite.run([case], [], QUICK, tmp_path, resume=True).cases[case.name][0].unsteady
 
 
+def test_results_of_other_code_are_left_out_and_measured_again(monkeypatch, tmp_path):
+    first, second = (shrunk(FAMILIES[family, "step"]) for family in ("dcr", "dense"))
+    suite.run([first], [], QUICK, tmp_path)
+    monkeypatch.setattr("benchmarks.machine.source_digest", lambda: "edited")
+    suite.run([second], [first, second], QUICK, tmp_path)
+    page = (tmp_path / "cpu.md").read_text(encoding="utf-8")
+    assert "## Dense CPDC" in page and "## Depthwise DCR" not in page and "other code" in page
+    assert suite.run([first], [], QUICK, tmp_path, resume=True).current(first.name)
+
+
+@pytest.mark.parametrize(("shift", "counts"), [(0.01, True), (0.1, False)])
+def test_a_rounded_form_counts_only_within_a_grey_level(monkeypatch, shift, counts):
+    def forms(module):
+        return [Side("rounded", OURS, LAST, lambda x: module(x) + shift, rounds=True)]
+
+    monkeypatch.setattr("benchmarks.sides._rounded_forms", forms)
+    monkeypatch.setattr(peers, "PEERS", {})
+    case = Case("demo", (1, 3, 9, 11), lambda: pdconv.DiffBlock2d(3, 8), "inference")
+    (result,) = measure(case, replace(QUICK, peers=True))
+    assert ("rounded" in [side.name for side in result.sides]) == counts
+    assert ("rounded" in result.refused) != counts
+    assert "rounded" not in result.absent
+
+
+def test_a_target_at_worst_is_missed_by_one_shape():
+    target = Target("dense", OVER_STOCK, 0.9, at_worst=True)
+    assert Verdict(target, "", [0.8, 3], True).word == "missed"
+    assert Verdict(target, "", [0.95, 1], True).word == "met"
+
+
 def test_tiny_cases_get_slack():
     assert _result("", 1.2, 1).too_slow
     assert not _result("", 1.1, 1).too_slow
@@ -180,7 +210,7 @@ def test_every_target_has_cases_and_every_case_a_name_of_its_own(kind):
 def test_patterns_choose_cases(capsys):
     assert command.main(["--list", "sdnet", "dcr/8x60*/step"]) == 0
     families = [name.split("/")[0] for name in capsys.readouterr().out.split()]
-    assert families == ["dcr", "dcr", "sdnet", "sdnet"]
+    assert families == ["dcr", "dcr", "sdnet", "sdnet", *["sdnet"] * has_bf16(CPU)]
     with pytest.raises(SystemExit):
         command.main(["nothing"])
     assert "no case matches 'nothing'" in capsys.readouterr().err
@@ -190,12 +220,12 @@ def test_openvino_is_not_imported_beside_its_telemetry(monkeypatch):
     monkeypatch.setattr(peers, "find_spec", lambda name: name)
     monkeypatch.setitem(sys.modules, "openvino", None)  # an import would raise another error
     with pytest.raises(RuntimeError, match="pip uninstall openvino-telemetry"):
-        peers.openvino(b"")
+        peers.openvino(b"", torch.ones(1))
 
 
 @pytest.mark.parametrize("name", peers.PEERS)
 def test_peers_agree_with_ours(monkeypatch, name):
-    if reason := peers.refusal(peers.PEERS[name][0]):
+    if reason := peers.refusal(*peers.PEERS[name].packages):
         pytest.skip(f"{name}: {reason}")
     monkeypatch.setattr(peers, "PEERS", {name: peers.PEERS[name]})
     case = Case("demo", (1, 3, 9, 11), lambda: pdconv.DiffBlock2d(3, 8), "inference")
