@@ -1,7 +1,6 @@
 """The `pdconv` command. Each subcommand is a thin layer over one Python function."""
 
 import argparse
-import os
 import signal
 import sys
 import warnings
@@ -47,10 +46,12 @@ def make_parser() -> Parser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line `argv`, and returns the exit status."""
     arguments = vars(make_parser().parse_args(argv))
+    run = arguments.pop("run")
     if argv is None:  # The process is ours.
         keep_freed_memory(one_arena=True)
-        _stop_in_good_order()
-    run = arguments.pop("run")
+        # A run may be killed at any moment, and PyTorch would report its loaders' deaths as faults.
+        if run is not train.run:
+            _stop_in_good_order()
     traceback = arguments.pop("traceback", False)
     try:
         with _printing_notices():
@@ -67,12 +68,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _stop_in_good_order() -> None:
     """Has `kill` and a closed terminal end the command as Ctrl-C does, leaving no partial file."""
-    process = os.getpid()
 
     def stop(number: int, frame: object) -> None:
-        signal.signal(number, signal.SIG_DFL)  # A second one does not wait.
-        if os.getpid() != process:  # A forked loader has nothing to clear up.
-            signal.raise_signal(number)
+        signal.signal(number, signal.SIG_IGN)  # `timeout` sends it twice.
         raise KeyboardInterrupt(number)
 
     for number in (getattr(signal, name, None) for name in ("SIGTERM", "SIGHUP")):

@@ -175,14 +175,14 @@ def _plateaus(levels: np.ndarray, counts: dict[int, int]) -> set[int]:
 def _is_shaded(levels: np.ndarray) -> bool:
     """Whether most of what is marked lies in broad areas of grey, as a photo's pixels do."""
     is_grey = (levels > NEAR_BLACK) & (levels < NEAR_WHITE)
-    return 5 * np.count_nonzero(_inner(is_grey)) > 3 * np.count_nonzero(levels > NEAR_BLACK)
+    return bool(5 * _inner(is_grey).sum() > 3 * np.count_nonzero(levels > NEAR_BLACK))
 
 
 def _is_flat(stored: Stored) -> bool:
     """Whether its colours lie in even patches, as painted ones do even in a JPEG."""
     values = stored.values
     coloured = (values[:, 1:] >= COLOUR) & (stored.levels[:, 1:] > 0)
-    return 5 * np.count_nonzero(coloured & (values[:, 1:] == values[:, :-1])) >= 2 * coloured.sum()
+    return bool(5 * (coloured & (values[:, 1:] == values[:, :-1])).sum() >= 2 * coloured.sum())
 
 
 def _check_plain(surveys: dict[Path, Survey]) -> None:
