@@ -165,7 +165,7 @@ def _plateaus(levels: np.ndarray, counts: dict[int, int]) -> set[int]:
         if counts[level] < max(around) or sum(around) < PLATEAU * levels.size:
             return False
         near = (levels >= level - SPREAD) & (levels <= level + SPREAD)
-        return 4 * np.count_nonzero(_inner(near)) >= sum(around)
+        return bool(4 * _inner(near).sum() >= sum(around))
 
     least = PLATEAU * levels.size / (2 * SPREAD + 1)
     greys = (v for v in counts if v > HAZE and not NEAR_WHITE - SPREAD <= v <= 255)
