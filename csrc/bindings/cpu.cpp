@@ -24,7 +24,9 @@ void bind(pybind11::module_& module) {
   def("pool_backward", pool_backward);
   def("deform_forward", deform_forward);
   def("deform_backward", deform_backward);
-  module.def("_suits_winograd", suits_winograd);  // a question, not a kernel
+  // Questions, not kernels.
+  module.def("_multiplies_bf16", multiplies_bf16);
+  module.def("_suits_winograd", suits_winograd);
 }
 
 }  // namespace

@@ -98,13 +98,14 @@ Tiling block_tiling(int threads, const Stencil& stencil, const View& x, Index ou
 Path block_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
                    const View& hidden_bias, const View& affine, const View& pointwise,
                    const View& shortcut, const View& bias, const View& out) {
-  return with_real_type(x.dtype, [&](auto real) {
+  return with_operand_type(x.dtype, x.dtype == DType::kBFloat16, [&](auto real, auto operand) {
     using R = decltype(real);
+    using Operand = decltype(operand);
     const DepthwiseParameters<R> parameters(weight, false, hidden_bias, affine);
     const TapOrder order(stencil, -1, 1);
     const bool untiled = runs_untiled<R>(stencil, order, x, affine);
-    const Matrices<R> mixer(pointwise, 1, 0, threads);
-    const Matrices<R> bypass(shortcut, 1, 0, threads);
+    const Weights<Operand> mixer(pointwise, 1, 0, threads);
+    const Weights<Operand> bypass(shortcut, 1, 0, threads);
     const Matrices<R> biases(bias, 1, 0);
     const Index inputs = x.size[kChannel];
     const Index outputs = out.size[kChannel];
@@ -113,6 +114,7 @@ Path block_forward(int threads, const Stencil& stencil, const View& x, const Vie
       Hidden<R> hidden(stencil, order, untiled, x, parameters);
       TileAccess<R> input(x);
       TileAccess<R> output(out);
+      Operands<R, Operand> operands;
       Prefetcher prefetcher(x);
       for (Index item; take(item);) {
         const Box box = tiling[item];
@@ -124,13 +126,14 @@ Path block_forward(int threads, const Stencil& stencil, const View& x, const Vie
         const Tile<R> skip = reuse ? hidden.input() : input.read(box);
         const Tile<R> result = output.open(box.with_channels(outputs));
         for_each_band(box, band_pixels<R>(inputs), [&](const Box& band) {
-          if (shortcut) project(skip, bypass, {result}, band);
-          project(hidden.compute(band), mixer,
-                  {result, biases.data(), false, shortcut ? result : skip}, band);
+          if (shortcut) project<R>(operands.over_channels(skip, band), bypass, {result}, band);
+          project<R>(operands.over_channels(hidden.compute(band), band), mixer,
+                     {result, biases.data(), false, shortcut ? result : skip}, band);
         });
         output.close();
       }
     });
+    if (kIsNarrow<Operand>) return paths::kBFloat16Products;
     return untiled ? paths::kUntiledChannels : paths::kTiledChannels;
   });
 }
@@ -139,12 +142,13 @@ Path block_backward(int threads, const Stencil& stencil, const View& grad, const
                     const View& weight, const View& hidden_bias, const View& affine,
                     const View& pointwise, const View& grad_hidden, const View& grad_pointwise,
                     const View& grad_bias) {
-  return with_real_type(x.dtype, [&](auto real) {
+  return with_operand_type(x.dtype, x.dtype == DType::kBFloat16, [&](auto real, auto operand) {
     using R = decltype(real);
+    using Operand = decltype(operand);
     const DepthwiseParameters<R> parameters(weight, false, hidden_bias, affine);
     const TapOrder order(stencil, -1, 1);
     const bool untiled = runs_untiled<R>(stencil, order, x, affine);
-    const Matrices<R> mixer(pointwise, 0, 1, threads);
+    const Weights<Operand> mixer(pointwise, 0, 1, threads);
     const Index inputs = x.size[kChannel];
     const Index outputs = grad.size[kChannel];
     const Tiling tiling = block_tiling<R>(threads, stencil, x, 2 * outputs);
@@ -155,6 +159,8 @@ Path block_backward(int threads, const Stencil& stencil, const View& grad, const
       TileAccess<R> gradient(grad);
       TileAccess<R> output(grad_hidden);
       const Matrices<R>* sums = grad_pointwise ? &partials.start(part) : nullptr;
+      Operands<R, Operand> operands;
+      BandCorrelator<R, Operand> correlator;
       Prefetcher prefetcher(x);
       for (Index item = begin; item < end; ++item) {
         const Box box = tiling[item];
@@ -166,10 +172,8 @@ Path block_backward(int threads, const Stencil& stencil, const View& grad, const
         const Tile<R> result = output.open(box);
         for_each_band(box, band_pixels<R>(inputs), [&](const Box& band) {
           const Tile<R> h = hidden.compute(band);
-          project(g, mixer, {result, nullptr, false, {}, h}, band);
-          if (sums) {
-            correlate(g, g.at(band), h, h.data, band.rows.size(), band.columns.size(), *sums);
-          }
+          project<R>(operands.over_channels(g, band), mixer, {result, nullptr, false, {}, h}, band);
+          if (sums) correlator.add(g, h, band, *sums);
           if (grad_bias)
             add_channel_sums(VectorAxis::kChannels, g, band.with_channels(outputs),
                              totals.row(part, 0));
@@ -179,6 +183,7 @@ Path block_backward(int threads, const Stencil& stencil, const View& grad, const
     });
     if (grad_pointwise) partials.write(grad_pointwise, 0, 1);
     if (grad_bias) totals.write(0, outputs, grad_bias.at<R>());
+    if (kIsNarrow<Operand>) return paths::kBFloat16Products;
     return untiled ? paths::kUntiledChannels : paths::kTiledChannels;
   });
 }

@@ -61,6 +61,9 @@ Path deform_backward(int threads, const Geometry& geometry, const View& grad, co
                      const View& offset, const View& mask, const View& weight, const View& grad_x,
                      const View& grad_offset, const View& grad_mask, const View& grad_weight);
 
+// Whether the products of bf16 tensors are made in bf16 on this processor.
+bool multiplies_bf16();
+
 // Whether the dense kernels use Winograd's method for this layer, given enough pixels.
 bool suits_winograd(const Stencil& stencil, Index group_inputs, Index group_outputs);
 

@@ -25,6 +25,9 @@ constexpr Path kFewChannels = "few channels";
 constexpr Path kSampledProduct = "sampled product";
 constexpr Path kSampledFilter = "sampled filter";
 
+// The block, the dense stencil and deformable convolution, where their operands are narrow.
+constexpr Path kBFloat16Products = "bf16 products";
+
 // The fold of weights.
 constexpr Path kRowsOfTaps = "rows of taps";
 

@@ -1,5 +1,6 @@
 // Rounds each row of taps to 16 bits, keeping its sum. pdconv/ops/rounding.py has the method.
 
+#include "cpu/base/narrow.h"
 #include "cpu/base/parallel.h"
 #include "cpu/base/scratch.h"
 #include "cpu/base/tile_copy.h"
@@ -28,25 +29,8 @@ Path round_forward(int threads, const View& weight, float least, float factor, c
       const Box box = tiling[item];
       const Tile<float> tile = scratch.planes<float>(box, box.columns.size());
       load_inside(source, tile);
-      for (float* values = tile.data; values < tile.data + tile.frame; values += kLanes<float>) {
-        Vec<float> largest = splat(least);
-        Vec<float> sum = {};
-        for (Index k = 0; k < taps; ++k) {
-          const Vec<float> value = load(values + k * tile.channel);
-          const Vec<float> size = value < 0 ? -value : value;
-          largest = size > largest ? size : largest;
-        }
-        // Rounded by way of memory, lest the compiler add the exact product.
-        const volatile Vec<float> stored = largest * factor;
-        const Vec<float> offset = stored;
-        Vec<float> previous = offset;
-        for (Index k = 0; k < taps; ++k) {
-          sum += load(values + k * tile.channel);
-          const Vec<float> next = sum + offset;
-          store(values + k * tile.channel, next - previous);
-          previous = next;
-        }
-      }
+      for (float* values = tile.data; values < tile.data + tile.frame; values += kLanes<float>)
+        round_keeping_sum(values, taps, tile.channel, least, factor);
       store_tile(target, tile, box);
     }
   });

@@ -90,6 +90,11 @@ constexpr double kMostTilePixels = 1000;
 
 }  // namespace cycles
 
+// ---- Narrow products
+
+// A group with fewer channels saves nothing by pairing them. Estimated.
+constexpr Index kLeastPairedChannels = 3;
+
 // ---- The block
 
 // A wider pixel is counted as this wide, so that its tile outgrows the cache. With few pixels, the

@@ -1,7 +1,7 @@
 // The matrix product that every dense CPU kernel is built on. Operands should sit in cache.
 #pragma once
 
-#include "cpu/base/simd.h"
+#include "cpu/base/narrow.h"
 
 namespace pdconv::cpu {
 
@@ -13,15 +13,16 @@ struct Term {
 
 // C = relu?(bias + sum over terms of A[term.a:] B[term.b:]) + addend, with A rows x depth and B
 // depth x columns. Terms are how a convolution's taps, or a tile's rows, join one product.
-template <class R>
+// Narrow operands count their depth and strides in words. Quads take one term.
+template <class R, class Operand = R>
 struct Product {
   Index rows = 0;
   Index columns = 0;
   Index depth = 0;
-  const R* a = nullptr;
+  const Operand* a = nullptr;
   Index a_row = 0;  // any strides, so A may be transposed
   Index a_depth = 1;
-  const R* b = nullptr;  // its rows and `bias` are read up to a whole vector
+  const Operand* b = nullptr;  // its rows and `bias` are read up to a whole vector
   Index b_depth = 0;
   R* c = nullptr;
   Index c_row = 0;
@@ -60,7 +61,7 @@ struct Product {
   static constexpr Term kOneTerm = {};
 };
 
-template <class R>
-void multiply(const Product<R>& product);
+template <class R, class Operand>
+void multiply(const Product<R, Operand>& product);
 
 }  // namespace pdconv::cpu

@@ -7,6 +7,17 @@
 
 namespace pdconv::cpu {
 
+// A parameter as an image whose channels are the matrices' columns, and whose columns their depth.
+inline View as_image_of_matrices(const View& parameter, int row_axis, int column_axis) {
+  const int depth_axis = 3 - row_axis - column_axis;
+  const Index* size = parameter.size;
+  const Index* stride = parameter.stride;
+  return {parameter.data,
+          parameter.dtype,
+          {1, size[column_axis], 1, size[row_axis], size[depth_axis]},
+          {0, stride[column_axis], 0, stride[row_axis], stride[depth_axis]}};
+}
+
 // A parameter (rows, columns, depth) laid out as `depth` matrices with padded rows.
 template <class R>
 class Matrices {
@@ -22,7 +33,7 @@ class Matrices {
       : Matrices(parameter.size[3 - row_axis - column_axis], parameter.size[row_axis],
                  parameter.size[column_axis]) {
     if (parameter) {
-      const View image = as_image(parameter, row_axis, column_axis);
+      const View image = as_image_of_matrices(parameter, row_axis, column_axis);
       for_each_share(threads, [&](const Tile<R>& share) { load_inside(image, share); });
     } else {
       data_ = nullptr;
@@ -30,7 +41,7 @@ class Matrices {
   }
 
   void store(const View& parameter, int row_axis, int column_axis, int threads) const {
-    const View image = as_image(parameter, row_axis, column_axis);
+    const View image = as_image_of_matrices(parameter, row_axis, column_axis);
     for_each_share(threads, [&](const Tile<R>& share) { store_tile(image, share, share.box); });
   }
 
@@ -61,14 +72,6 @@ class Matrices {
                    matrix_size(),
                    {0, {0, columns_}, {0, 1}, rows, {0, depth_}}});
     });
-  }
-
-  View as_image(const View& parameter, int row_axis, int column_axis) const {
-    const Index* stride = parameter.stride;
-    return {parameter.data,
-            parameter.dtype,
-            {1, columns_, 1, rows_, depth_},
-            {0, stride[column_axis], 0, stride[row_axis], stride[3 - row_axis - column_axis]}};
   }
 
   Index depth_, rows_, columns_, pitch_;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/base/gemm.h"
-#include "cpu/base/matrices.h"
+#include "cpu/base/operands.h"
 
 namespace pdconv::cpu {
 
@@ -20,8 +20,9 @@ struct Epilogue {
   }
 
   // A product with these results, for `pixels` from (t, y, x) on, each `step` columns apart.
-  Product<R> product(Index t, Index y, Index x, Index pixels, Index step = 1) const {
-    Product<R> p;
+  template <class Operand = R>
+  Product<R, Operand> product(Index t, Index y, Index x, Index pixels, Index step = 1) const {
+    Product<R, Operand> p;
     p.rows = pixels;
     p.columns = out.box.channels.size();
     p.c = out.at(t, y, x);
@@ -40,10 +41,12 @@ struct Epilogue {
   }
 };
 
-// Has `p` take `inputs` channels to `outputs` through `weights`. Where those are grouped, they have
+// Has `p` take `channels` to `outputs` through `weights`. Where those are grouped, they have
 // only one group's share of the inputs, or of the outputs.
-template <class R>
-void use_weights(Product<R>& p, const Matrices<R>& weights, Index inputs, Index outputs) {
+template <class R, class Operand>
+void use_weights(Product<R, Operand>& p, const Matrices<Operand>& weights, Index channels,
+                 Index outputs) {
+  const Index inputs = operands_for<Operand>(channels);
   p.b = weights.data();
   p.b_depth = weights.pitch();
   p.depth = inputs;
@@ -59,8 +62,8 @@ void use_weights(Product<R>& p, const Matrices<R>& weights, Index inputs, Index 
 
 // Has `p` add the products of `left` channels and `right` ones to matrix k of `sums`. Where those
 // are grouped, they have only one group's share of the left.
-template <class R>
-void use_sums(Product<R>& p, const Matrices<R>& sums, Index k, Index left, Index right) {
+template <class R, class Operand>
+void use_sums(Product<R, Operand>& p, const Matrices<R>& sums, Index k, Index left, Index right) {
   p.groups = left / sums.rows();
   p.rows = sums.rows();
   p.columns = right / p.groups;
@@ -73,15 +76,15 @@ void use_sums(Product<R>& p, const Matrices<R>& sums, Index k, Index left, Index
 }
 
 // A 1x1 convolution over a box of one frame.
-template <class R>
-void project(const Tile<R>& in, const Matrices<R>& weights, const Epilogue<R>& epilogue,
+template <class R, class Operand>
+void project(const Tile<Operand>& in, const Matrices<Operand>& weights, const Epilogue<R>& epilogue,
              const Box& box) {
   const Index t = box.frames.begin;
   const Index x = box.columns.begin;
   const Index columns = box.columns.size();
   const Index step = in.flat(columns) && epilogue.flat(columns) ? box.rows.size() : 1;
   for (Index y = box.rows.begin; y < box.rows.end; y += step) {
-    Product<R> p = epilogue.product(t, y, x, step * columns);
+    auto p = epilogue.template product<Operand>(t, y, x, step * columns);
     p.a = in.at(t, y, x);
     p.a_row = in.pixel;
     use_weights(p, weights, in.box.channels.size(), p.columns);
@@ -91,16 +94,17 @@ void project(const Tile<R>& in, const Matrices<R>& weights, const Epilogue<R>& e
 
 // Matrix k of sums[i][j] += the sum over rows x columns pixels of left[i] * right[j].
 // Vectors of `right` may overhang.
-template <class R>
-void correlate(const Tile<R>& left, const R* left_start, const Tile<R>& right, const R* right_start,
-               Index rows, Index columns, const Matrices<R>& sums, Index k = 0) {
+template <class R, class Operand>
+void correlate(const Tile<Operand>& left, const Operand* left_start, const Tile<Operand>& right,
+               const Operand* right_start, Index rows, Index columns, const Matrices<R>& sums,
+               Index k = 0) {
   constexpr Index kMostTerms = 64;
   if (left.flat(columns) && right.flat(columns)) {
     columns *= rows;
     rows = 1;
   }
   Term terms[kMostTerms];
-  Product<R> p;
+  Product<R, Operand> p;
   p.depth = columns;
   p.a = left_start;
   p.a_row = 1;
@@ -115,6 +119,25 @@ void correlate(const Tile<R>& left, const R* left_start, const Tile<R>& right, c
     multiply(p);
   }
 }
+
+// `correlate` over a band of one frame.
+template <class R, class Operand>
+class BandCorrelator {
+ public:
+  void add(const Tile<R>& left, const Tile<R>& right, const Box& band, const Matrices<R>& sums) {
+    if constexpr (kIsNarrow<Operand>) {
+      const Tile<Operand> first = left_.over_pixels(left, band);
+      const Tile<Operand> second = right_.over_pixels(right, band);
+      correlate(first, first.data, second, second.data, 1, first.box.columns.size(), sums);
+    } else {
+      correlate(left, left.at(band), right, right.at(band), band.rows.size(), band.columns.size(),
+                sums);
+    }
+  }
+
+ private:
+  Operands<R, Operand> left_, right_;
+};
 
 // Enough pixels for a product to amortise its weights, and few enough to stay in the first cache.
 template <class R>

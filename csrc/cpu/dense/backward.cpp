@@ -57,43 +57,108 @@ class GradientLoader {
   Scratch scratch_;
 };
 
-// Adds what the inputs in `band`, standing in for the frames `copies`, give each tap's gradient.
-template <class R>
-void add_weight_gradient(const Stencil& stencil, const View& outputs, const Tile<R>& x,
-                         const Tile<R>& grad, const Box& band, Range copies,
-                         const Matrices<R>& sums) {
-  const Index sy = stencil.stride_y;
-  const Index sx = stencil.stride_x;
-  for (Index copy = copies.begin; copy < copies.end; ++copy) {
-    for (int k = 0; k < stencil.count; ++k) {
-      const Tap tap = stencil.taps[k];
-      const Box shifted = {band.n,
-                           {},
-                           {copy - tap.t, copy - tap.t + 1},
-                           {band.rows.begin - tap.y, band.rows.end - tap.y},
-                           {band.columns.begin - tap.x, band.columns.end - tap.x}};
-      const Box reached = divided(shifted, sy, sx).within(outputs);
-      if (reached.empty()) continue;
-      const R* inputs = x.at(band.frames.begin, reached.rows.begin * sy + tap.y,
-                             reached.columns.begin * sx + tap.x);
-      correlate(x.stepping(sy, sx), inputs, grad, grad.at(reached), reached.rows.size(),
-                reached.columns.size(), sums, k);
+// Adds what the inputs in a band give each tap's gradient.
+template <class R, class Operand>
+class WeightGradient {
+ public:
+  WeightGradient(const Stencil& stencil, const View& outputs)
+      : stencil_(stencil), outputs_(outputs) {}
+
+  // Pairs hold two rows, so that a tap may shift them by any number of columns. A stride would part
+  // those rows.
+  void begin(const Tile<R>& x, const Tile<R>& grad) {
+    x_ = x;
+    grad_ = grad;
+    if constexpr (kIsNarrow<Operand>) {
+      if (!is_strided(stencil_) && !is_point(stencil_))
+        paired_grad_ = grad_pairs_.over_rows(grad, grad.box, 1);
     }
   }
+
+  // The band stands in for the frames `copies`.
+  void add(const Box& band, Range copies, const Matrices<R>& sums) {
+    if (is_point(stencil_)) return point_.add(x_, grad_, band, sums);
+    if constexpr (kIsNarrow<Operand>) {
+      if (paired_grad_) return add_pairs(band, copies, sums);
+    }
+    const Index sy = stencil_.stride_y;
+    const Index sx = stencil_.stride_x;
+    for_each_tap(band, copies, [&](int k, const Tap& tap, const Box& reached) {
+      const R* inputs = x_.at(band.frames.begin, reached.rows.begin * sy + tap.y,
+                              reached.columns.begin * sx + tap.x);
+      correlate(x_.stepping(sy, sx), inputs, grad_, grad_.at(reached), reached.rows.size(),
+                reached.columns.size(), sums, k);
+    });
+  }
+
+ private:
+  void add_pairs(const Box& band, Range copies, const Matrices<R>& sums) {
+    const Tile<Operand> x = x_pairs_.over_rows(x_, band, 2);
+    const Index top = band.rows.begin;
+    for_each_tap(band, copies, [&](int k, const Tap& tap, const Box& reached) {
+      const Range pairs = {(reached.rows.begin + tap.y - top) / 2,
+                           ceil_div(reached.rows.end + tap.y - top, 2)};
+      const Index column = reached.columns.begin;
+      correlate(x, x.at(band.frames.begin, top + pairs.begin, column + tap.x),
+                paired_grad_.stepping(2, 1),
+                paired_grad_.at(reached.frames.begin, top + 2 * pairs.begin - tap.y, column),
+                pairs.size(), reached.columns.size(), sums, k);
+    });
+  }
+
+  // Calls `body(k, tap, the outputs that read the band through it)`.
+  template <class Body>
+  void for_each_tap(const Box& band, Range copies, Body&& body) const {
+    for (Index copy = copies.begin; copy < copies.end; ++copy) {
+      for (int k = 0; k < stencil_.count; ++k) {
+        const Tap tap = stencil_.taps[k];
+        const Box shifted = {band.n,
+                             {},
+                             {copy - tap.t, copy - tap.t + 1},
+                             {band.rows.begin - tap.y, band.rows.end - tap.y},
+                             {band.columns.begin - tap.x, band.columns.end - tap.x}};
+        const Box reached = divided(shifted, stencil_.stride_y, stencil_.stride_x).within(outputs_);
+        if (!reached.empty()) body(k, tap, reached);
+      }
+    }
+  }
+
+  const Stencil& stencil_;
+  const View& outputs_;
+  BandCorrelator<R, Operand> point_;
+  Operands<R, Operand> x_pairs_, grad_pairs_;
+  Tile<R> x_, grad_;
+  Tile<Operand> paired_grad_;
+};
+
+// Pairs leave half a row idle in a band with an odd number of them.
+template <class Body>
+void for_each_even_band(const Box& box, Index pixels, Body&& body) {
+  Box pairs = box;
+  pairs.rows = {0, ceil_div(box.rows.size(), 2)};
+  for_each_band(pairs, ceil_div(pixels, 2), [&](Box band) {
+    const Index top = box.rows.begin;
+    band.rows = overlap(box.rows, {top + 2 * band.rows.begin, top + 2 * band.rows.end});
+    body(band);
+  });
 }
 
 // One tile of the output's gradient, with its halo, serves all three gradients.
-template <class R>
+template <class R, class Operand>
 Path backward(int threads, const Stencil& stencil, const View& grad, const View& x,
               const View& weight, bool relu_input, const View& relu_out, const View& winners,
               const View& grad_x, const View& grad_weight, const View& grad_bias) {
   const Index inputs = x.size[kChannel];
   const Index outputs = grad.size[kChannel];
-  const Matrices<R> weights(grad_x ? weight : View{}, 0, 1, threads);
+  const Weights<Operand> weights(grad_x ? weight : View{}, 0, 1, threads);
   const View unpooled_outputs = output_shape(stencil, x);
-  const auto square = Square::over(stencil, -1, x, weight, inputs / weight.size[1]);
+  const auto square = kIsNarrow<Operand>
+                          ? std::nullopt
+                          : Square::over(stencil, -1, x, weight, inputs / weight.size[1]);
   const Matrices<R> transformed(square && grad_x ? 16 : 0, outputs, weight.size[1]);
-  if (square && grad_x) transform_weights(*square, weights, transformed, threads);
+  if constexpr (!kIsNarrow<Operand>) {
+    if (square && grad_x) transform_weights(*square, weights, transformed, threads);
+  }
   const Index sy = stencil.stride_y;
   const Index sx = stencil.stride_x;
   const Tiling tiling =
@@ -104,10 +169,11 @@ Path backward(int threads, const Stencil& stencil, const View& grad, const View&
   const Reach reach(stencil);
   parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
     GradientLoader<R> loader(grad, relu_out, winners);
-
+    Operands<R, Operand> operands;
+    WeightGradient<R, Operand> weight_gradient(stencil, unpooled_outputs);
     TileAccess<R> input(x);
     TileAccess<R> output(grad_x);
-    Convolver<R> convolver(stencil, -1, unpooled_outputs, weights);
+    Convolver<R, Operand> convolver(stencil, -1, unpooled_outputs, weights);
     const Matrices<R>* sums = grad_weight ? &partials.start(part) : nullptr;
     std::optional<Winograd<R>> winograd;
     if (square) winograd.emplace(*square, transformed, sums);
@@ -133,22 +199,26 @@ Path backward(int threads, const Stencil& stencil, const View& grad, const View&
                              ? input.read(box, {false, nullptr, nullptr, relu_input})
                              : Tile<R>{};
       Epilogue<R> epilogue{output.open(box), nullptr, false, {}, relu_input ? in : Tile<R>{}};
+      const Tile<Operand> source = grad_x ? operands.over_channels(g, g.box) : Tile<Operand>{};
+      if (sums) weight_gradient.begin(in, g);
       const auto gather = [&](const Box& band, Range copies) {
         if (copies.empty()) return;
-        if (grad_x) convolver.run(g, epilogue, band, copies);
-        if (sums) add_weight_gradient(stencil, unpooled_outputs, in, g, band, copies, *sums);
+        if (grad_x) convolver.run(source, epilogue, band, copies);
+        if (sums) weight_gradient.add(band, copies, *sums);
       };
       if (winograd) {
         winograd->run(g, box, epilogue, in);
         epilogue.addend = epilogue.out;
       }
-      for_each_band(box, band_pixels<R>(inputs + outputs) * sy * sx, [&](const Box& band) {
+      const auto gather_band = [&](const Box& band) {
         const Range copies = replicas(band.frames);
         if (!winograd) return gather(band, copies);
         gather(band, {copies.begin, band.frames.begin});
-
         gather(band, {band.frames.end, copies.end});
-      });
+      };
+      const Index pixels = band_pixels<R>(inputs + outputs) * sy * sx;
+      kIsNarrow<Operand> ? for_each_even_band(box, 2 * pixels, gather_band)
+                         : for_each_band(box, pixels, gather_band);
       output.close();
       if (grad_bias)
         add_channel_sums(VectorAxis::kChannels, g, box.with_channels(outputs), totals.row(part, 0));
@@ -157,6 +227,7 @@ Path backward(int threads, const Stencil& stencil, const View& grad, const View&
   });
   if (grad_weight) partials.write(grad_weight, 1, 0);
   if (grad_bias) totals.write(0, outputs, grad_bias.at<R>());
+  if (kIsNarrow<Operand>) return paths::kBFloat16Products;
   return square ? paths::kWinograd : paths::kMatrixProduct;
 }
 
@@ -168,8 +239,8 @@ void bias_backward(int threads, const Stencil& stencil, const View& grad, const 
   if (!relu_out && !winners) return sum_channels(threads, grad, grad_bias);
   Stencil point;
   point.count = 1;
-  backward<R>(threads, point, grad, output_shape(stencil, x), weight, false, relu_out, winners, {},
-              {}, grad_bias);
+  backward<R, R>(threads, point, grad, output_shape(stencil, x), weight, false, relu_out, winners,
+                 {}, {}, grad_bias);
 }
 
 }  // namespace
@@ -177,7 +248,9 @@ void bias_backward(int threads, const Stencil& stencil, const View& grad, const 
 Path dense_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
                     const View& weight, bool relu_input, const View& relu_out, const View& winners,
                     const View& grad_x, const View& grad_weight, const View& grad_bias) {
-  return with_real_type(x.dtype, [&](auto real) {
+  const Index groups = x.size[kChannel] / weight.size[1];
+  const bool pairs = x.dtype == DType::kBFloat16 && suits_pairs(weight.size[0] / groups, groups);
+  return with_operand_type(x.dtype, pairs, [&](auto real, auto operand) {
     using R = decltype(real);
     const bool bias_apart = grad_bias && (is_strided(stencil) || !tiles_cover_outputs(stencil));
     if (bias_apart)
@@ -190,8 +263,8 @@ Path dense_backward(int threads, const Stencil& stencil, const View& grad, const
                             grad_weight, bias_here);
       return paths::kFewChannels;
     }
-    return backward<R>(threads, stencil, grad, x, weight, relu_input, relu_out, winners, grad_x,
-                       grad_weight, bias_here);
+    return backward<R, decltype(operand)>(threads, stencil, grad, x, weight, relu_input, relu_out,
+                                          winners, grad_x, grad_weight, bias_here);
   });
 }
 

@@ -43,10 +43,11 @@ inline int adjacent_taps(const Stencil& stencil) {
 }
 
 // Applies the taps, or with `direction` -1 their adjoint, to the tile `in` of `source`.
-template <class R>
+template <class R, class Operand = R>
 class Convolver {
  public:
-  Convolver(const Stencil& stencil, int direction, const View& source, const Matrices<R>& weights)
+  Convolver(const Stencil& stencil, int direction, const View& source,
+            const Matrices<Operand>& weights)
       : stencil_(stencil),
         direction_(direction),
         source_(source),
@@ -54,7 +55,7 @@ class Convolver {
         adjacent_(direction > 0 ? adjacent_taps(stencil) : 1) {}
 
   // `copies` are the frames whose results are added into the box's one frame.
-  void run(const Tile<R>& in, const Epilogue<R>& epilogue, const Box& box, Range copies) {
+  void run(const Tile<Operand>& in, const Epilogue<R>& epilogue, const Box& box, Range copies) {
     if (is_point(stencil_)) return project(in, weights_, epilogue, box);
     // The adjoint of a stride reaches every so many columns with the same taps.
     const Index period = direction_ > 0 ? 1 : stencil_.stride_x;
@@ -63,7 +64,7 @@ class Convolver {
     const Index channels = in.box.channels.size();
     for (Index y = box.rows.begin; y < box.rows.end; ++y) {
       for (Index x = box.columns.begin; x < std::min(box.columns.begin + period, end); ++x) {
-        Product<R> p = epilogue.product(t, y, x, ceil_div(end - x, period), period);
+        auto p = epilogue.template product<Operand>(t, y, x, ceil_div(end - x, period), period);
         use_weights(p, weights_, channels, p.columns);
         const bool gapless = in.pixel == p.depth && weights_.matrix_size() == p.depth * p.b_depth;
         const int run = gapless ? adjacent_ : 1;
@@ -80,7 +81,7 @@ class Convolver {
 
  private:
   // For each `run` of taps that brings the result at (y, x) anything.
-  void find_terms(const Tile<R>& in, Range copies, Index y, Index x, int run) {
+  void find_terms(const Tile<Operand>& in, Range copies, Index y, Index x, int run) {
     const Index sy = stencil_.stride_y;
     const Index sx = stencil_.stride_x;
     const bool any_frame = stencil_.replicate_time && direction_ > 0;
@@ -110,7 +111,7 @@ class Convolver {
   const Stencil& stencil_;
   const int direction_;
   const View& source_;
-  const Matrices<R>& weights_;
+  const Matrices<Operand>& weights_;
   const int adjacent_;
   std::vector<Term> terms_;
 };

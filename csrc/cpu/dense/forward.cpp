@@ -10,18 +10,21 @@
 namespace pdconv::cpu {
 namespace {
 
-template <class R>
+template <class R, class Operand>
 Path forward(int threads, const Stencil& stencil, const View& x, const View& weight,
              const View& bias, const View& residual, bool relu_input, bool relu, const View& out,
              const View& winners) {
-  const Matrices<R> weights(weight, 1, 0, threads);
+  const Weights<Operand> weights(weight, 1, 0, threads);
   const Matrices<R> biases(bias, 1, 0);
   const Index inputs = x.size[kChannel];
   const Index outputs = out.size[kChannel];
-  const auto square =
-      winners ? std::nullopt : Square::over(stencil, 1, out, weight, inputs / weight.size[1]);
+  const auto square = winners || kIsNarrow<Operand>
+                          ? std::nullopt
+                          : Square::over(stencil, 1, out, weight, inputs / weight.size[1]);
   const Matrices<R> transformed(square ? 16 : 0, weights.rows(), outputs);
-  if (square) transform_weights(*square, weights, transformed, threads);
+  if constexpr (!kIsNarrow<Operand>) {
+    if (square) transform_weights(*square, weights, transformed, threads);
+  }
   const Index sy = stencil.stride_y;
   const Index sx = stencil.stride_x;
   const double pooled_pixels = winners ? 4 : 1;
@@ -30,11 +33,12 @@ Path forward(int threads, const Stencil& stencil, const View& x, const View& wei
   const Reach reach(stencil);
 
   parallel_claims(tiling.parts(), tiling.size(), [&](auto&& take) {
-    Scratch input, unpooled_output;
+    Scratch unpooled_output;
+    Operands<R, Operand> input;
     TileAccess<R> plain_input(x);
     TileAccess<R> addend(residual);
     TileAccess<R> output(out);
-    Convolver<R> convolver(stencil, 1, x, weights);
+    Convolver<R, Operand> convolver(stencil, 1, x, weights);
     std::optional<Winograd<R>> winograd;
     if (square) winograd.emplace(*square, transformed, nullptr);
     Prefetcher prefetcher(inputs > outputs ? x : out);
@@ -50,13 +54,10 @@ Path forward(int threads, const Stencil& stencil, const View& x, const View& wei
       const Box next = tiling[item + 1];
       const Box needed = reads(box);
       prefetcher.plan({{x, reads(next)}, {residual, next}, {out, next}, {winners, next}});
-      Tile<R> in;
-      if (is_point(stencil) && !relu_input) {
-        in = plain_input.read(needed);
-      } else {
-        in = input.packed_tile<R>(needed);
-        load_tile(x, in, {stencil.replicate_time, nullptr, nullptr, relu_input});
-      }
+      const bool plain = !kIsNarrow<Operand> && is_point(stencil) && !relu_input;
+      const Prologue<R> prologue{stencil.replicate_time, nullptr, nullptr, relu_input};
+      const Tile<Operand> in = plain ? input.over_channels(plain_input.read(needed), needed)
+                                     : input.over_channels(x, needed, prologue);
       const Epilogue<R> epilogue{output.open(box), biases.data(), relu, addend.read(box)};
       const auto convolve_band = [&](const Box& band) {
         if (!winners) return convolver.run(in, epilogue, band, band.frames);
@@ -73,14 +74,15 @@ Path forward(int threads, const Stencil& stencil, const View& x, const View& wei
           pool_tile(large, epilogue.out.part(piece), winners);
         }
       };
-      if (winograd) {
-        winograd->run(in, box, epilogue);
-      } else {
-        for_each_band(box, winners ? 1 : band_pixels<R>(inputs + outputs), convolve_band);
+      if constexpr (!kIsNarrow<Operand>) {
+        if (winograd) winograd->run(in, box, epilogue);
       }
+      if (!winograd)
+        for_each_band(box, winners ? 1 : band_pixels<R>(inputs + outputs), convolve_band);
       output.close();
     }
   });
+  if (kIsNarrow<Operand>) return paths::kBFloat16Products;
   return square ? paths::kWinograd : paths::kMatrixProduct;
 }
 
@@ -93,11 +95,15 @@ Path dense_forward(int threads, const Stencil& stencil, const View& x, const Vie
     few_channels_forward(threads, stencil, x, weight, bias, residual, relu_input, relu, out);
     return paths::kFewChannels;
   }
-  return with_real_type(x.dtype, [&](auto real) {
-    return forward<decltype(real)>(threads, stencil, x, weight, bias, residual, relu_input, relu,
-                                   out, winners);
+  const bool pairs =
+      x.dtype == DType::kBFloat16 && suits_pairs(weight.size[1], x.size[kChannel] / weight.size[1]);
+  return with_operand_type(x.dtype, pairs, [&](auto real, auto operand) {
+    return forward<decltype(real), decltype(operand)>(threads, stencil, x, weight, bias, residual,
+                                                      relu_input, relu, out, winners);
   });
 }
+
+bool multiplies_bf16() { return multiplies_pairs(); }
 
 bool suits_winograd(const Stencil& stencil, Index group_inputs, Index group_outputs) {
   return Square::of(stencil, 1, group_inputs, group_outputs).has_value();

@@ -1,0 +1,267 @@
+#include "cpu/base/operands.h"
+
+#include <limits>
+
+namespace pdconv::cpu {
+namespace {
+
+constexpr int L = kLanes<float>;
+using V = Vec<float>;
+
+// Magnitudes order as their bits do, and a NaN's come last, so it reaches the scale.
+PDCONV_INLINE Words larger_magnitude(Words largest, V values) {
+  const Words bits = (Words)values & 0x7fffffff;
+  return bits > largest ? bits : largest;
+}
+
+template <int Count = L>
+PDCONV_INLINE uint32_t largest_lane(typename VectorOf<uint32_t, Count>::type v) {
+  if constexpr (Count == 2) {
+    return std::max(v[0], v[1]);
+  } else {
+    typename VectorOf<uint32_t, Count / 2>::type halves[2];
+    std::memcpy(halves, &v, sizeof v);
+    return largest_lane<Count / 2>(halves[0] > halves[1] ? halves[0] : halves[1]);
+  }
+}
+
+// The least that a largest magnitude counts as, so that dividing by it cannot overflow.
+constexpr uint32_t kLeastMagnitude = 0x0d800000;  // 2^-100
+
+// `values` are one vector of columns, as (row, matrix). They go to `column` of each matrix.
+[[maybe_unused]] void pack(float* values, Index rows, Index depth, const Matrices<Pair>& packed,
+                           Index column) {
+  constexpr float kSpacing = 0x1p-7f;
+  constexpr float kFactor = (1 + kSpacing) * kSpacing / std::numeric_limits<float>::epsilon();
+  const Index row = depth * L;
+  for (Index r = 0; r < rows; r += 2, values += 2 * row) {
+    const bool both = r + 1 < rows;
+    for (int i = 0; depth > 1 && i <= both; ++i)
+      round_keeping_sum(values + i * row, depth, L, std::numeric_limits<float>::min(), kFactor);
+    for (Index k = 0; k < depth; ++k) {
+      store_words(packed.row(r / 2) + k * packed.matrix_size() + column,
+                  pair_lanes(load(values + k * L), both ? load(values + row + k * L) : V{}));
+    }
+  }
+}
+
+[[maybe_unused]] void pack(float* values, Index rows, Index, const Matrices<Quad>& packed,
+                           Index column) {
+  Words largest = Words{} + kLeastMagnitude;
+  for (Index r = 0; r < rows; ++r) largest = larger_magnitude(largest, load(values + r * L));
+  const V factor = kLargestRightByte / (V)largest;
+  for (Index r = 0; r < rows; r += 4) {
+    Words quads = {};
+    PDCONV_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (r + i < rows) quads |= nearest_bytes(load(values + (r + i) * L) * factor) << 8 * i;
+    }
+    store_words(packed.row(r / 4) + column, quads);
+  }
+  // It takes over the left's constant, whose scale is then its largest value.
+  store_words(packed.row(packed.rows() - 1) + column,
+              (Words)((V)largest / (kLargestRightByte * kLargestLeftByte)));
+}
+
+// A pixel's channels, `Count` vectors at a time. The last turn has zeros past the channels.
+template <int Count, bool Relu>
+class ChannelReader {
+ public:
+  explicit ChannelReader(Index channels) : last_((channels - 1) / (Count * L) * (Count * L)) {
+    for (int i = 0; i < Count; ++i)
+      lanes_[i] = static_cast<int>(std::clamp<Index>(channels - last_ - i * L, 0, L));
+  }
+
+  // Calls `body(first channel, values)`.
+  template <class T, class Body>
+  PDCONV_INLINE void read(const T* pixel, Body&& body) const {
+    const auto turn = [&](Index c, bool ragged) PDCONV_INLINE_LAMBDA {
+      V values[Count];
+      PDCONV_UNROLL
+      for (int i = 0; i < Count; ++i) {
+        values[i] = ragged ? load(pixel + c + i * L, lanes_[i]) : load(pixel + c + i * L);
+        if constexpr (Relu) values[i] = relu(values[i]);
+      }
+      body(c, values);
+    };
+    for (Index c = 0; c < last_; c += Count * L) turn(c, false);
+    turn(last_, true);
+  }
+
+ private:
+  Index last_;
+  int lanes_[Count];
+};
+
+// Both write up to a vector past the last pixel.
+template <bool Relu, class T>
+void narrow_pixels(const T* source, Index step, Index pixels, Index channels, Pair* target) {
+  const ChannelReader<2, Relu> reader(channels);
+  for (; pixels > 0; --pixels, source += step, target += operands_for<Pair>(channels)) {
+    reader.read(source, [&](Index c, const V(&values)[2]) PDCONV_INLINE_LAMBDA {
+      store_words(target + c / 2, pair_neighbours(values[0], values[1]));
+    });
+  }
+}
+
+template <bool Relu, class T>
+void narrow_pixels(const T* source, Index step, Index pixels, Index channels, Quad* target) {
+  const ChannelReader<4, Relu> reader(channels);
+  const Index pitch = operands_for<Quad>(channels);
+  // A few pixels at a time, so that no pixel waits for its own scale.
+  for (; pixels > 0; pixels -= L) {
+    const int count = static_cast<int>(std::min<Index>(L, pixels));
+    uint32_t tops[L] = {};
+    for (int p = 0; p < count; ++p) {
+      Words largest = Words{} + kLeastMagnitude;
+      reader.read(source + p * step, [&](Index, const V(&values)[4]) PDCONV_INLINE_LAMBDA {
+        PDCONV_UNROLL
+        for (const V& value : values) largest = larger_magnitude(largest, value);
+      });
+      tops[p] = largest_lane(largest);
+    }
+    V scales;
+    std::memcpy(&scales, tops, sizeof scales);
+    float factors[L];
+    store(factors, kLargestLeftByte / scales);
+    for (int p = 0; p < count; ++p, source += step, target += pitch) {
+      const V factor = splat(factors[p]);
+      reader.read(source, [&](Index c, const V(&values)[4]) PDCONV_INLINE_LAMBDA {
+        Words bytes[4];
+        PDCONV_UNROLL
+        for (int i = 0; i < 4; ++i) bytes[i] = nearest_bytes(values[i] * factor);
+        store_words(target + c / 4, quad_neighbours(bytes));
+      });
+      target[pitch - 1].bits = tops[p];
+    }
+  }
+}
+
+}  // namespace
+
+template <class Operand>
+NarrowMatrices<Operand>::NarrowMatrices(const View& parameter, int row_axis, int column_axis,
+                                        int threads)
+    : Matrices<Operand>(parameter.size[3 - row_axis - column_axis],
+                        operands_for<Operand>(parameter.size[row_axis]),
+                        parameter.size[column_axis]) {
+  if (!parameter) return;
+  const View image = as_image_of_matrices(parameter, row_axis, column_axis);
+  const Index rows = image.size[kRow];
+  const Index depth = image.size[kColumn];
+  const Index vectors = ceil_div(this->columns(), L);
+  const Index parts = std::min<Index>(useful_threads(threads, elements(image)), vectors);
+  parallel_parts(static_cast<int>(parts), vectors, [&](int, Index begin, Index end) {
+    Scratch scratch;
+    for (Index v = begin; v < end; ++v) {
+      const Range columns = range_of(v * L, L).within(this->columns());
+      const Tile<float> tile = scratch.tile<float>({0, columns, {0, 1}, {0, rows}, {0, depth}}, L);
+      load_inside(image, tile);
+      pack(tile.data, rows, depth, *this, v * L);
+    }
+  });
+}
+
+template <class R, class Operand>
+Tile<Operand> Operands<R, Operand>::reserve(const Box& box) {
+  return words_.tile<Operand>(box, operands_for<Operand>(box.channels.size()));
+}
+
+template <class R, class Operand>
+Tile<Operand> Operands<R, Operand>::over_channels(const Tile<R>& tile, const Box& box) {
+  const Tile<Operand> words = reserve(box.with_channels(tile.box.channels));
+  const Index columns = box.columns.size();
+  const Index step = tile.flat(columns) ? box.rows.size() : 1;
+  for (Index t = box.frames.begin; t < box.frames.end; ++t) {
+    for (Index y = box.rows.begin; y < box.rows.end; y += step) {
+      narrow_pixels<false>(tile.at(t, y, box.columns.begin), tile.pixel, step * columns,
+                           tile.box.channels.size(), words.at(t, y, box.columns.begin));
+    }
+  }
+  return words;
+}
+
+template <class R, class Operand>
+Tile<Operand> Operands<R, Operand>::over_channels(const View& view, const Box& box,
+                                                  const Prologue<R>& prologue) {
+  if (view.stride[kChannel] != 1) {
+    const Tile<R> tile = values_.packed_tile<R>(box);
+    load_tile(view, tile, prologue);
+    return over_channels(tile, box);
+  }
+  const Tile<Operand> words = reserve(box);
+  const Box inside = box.within(view);
+  const Index length = view.size[kTime];
+  for_each_band(box, 1, [&](const Box& row) {
+    Operand* start = words.at(row);
+    Operand* written = start;
+    const Index y = row.rows.begin;
+    Index t = row.frames.begin;
+    if (prologue.replicate_time) t = std::clamp<Index>(t, 0, length - 1);
+    if (Range{0, length}.contains(t) && inside.rows.contains(y) && !inside.columns.empty()) {
+      Operand* target = start + (inside.columns.begin - box.columns.begin) * words.pixel;
+      std::fill(start, target, Operand{});
+      with_storage_type<R>(view.dtype, [&](auto element) {
+        using T = decltype(element);
+        const T* source = view.at<T>(box.n, box.channels.begin, t, y, inside.columns.begin);
+        const auto narrow = [&](auto relu) {
+          narrow_pixels<relu>(source, view.stride[kColumn], inside.columns.size(),
+                              box.channels.size(), target);
+        };
+        prologue.relu ? narrow(std::true_type{}) : narrow(std::false_type{});
+      });
+      written = target + inside.columns.size() * words.pixel;
+    }
+    std::fill(written, start + words.row, Operand{});
+  });
+  return words;
+}
+
+template <class R, class Operand>
+Tile<Operand> Operands<R, Operand>::over_rows(const Tile<R>& tile, const Box& box, Index nth) {
+  Box paired = box.with_channels(tile.box.channels);
+  paired.rows = range_of(box.rows.begin, ceil_div(box.rows.size(), nth));
+  const Tile<Operand> words = words_.tile<Operand>(paired, tile.pixel);
+  const Index length = words.row;
+  for_each_band(paired, 1, [&](const Box& row) {
+    const Index y = box.rows.begin + (row.rows.begin - box.rows.begin) * nth;
+    const R* upper = tile.at(row.frames.begin, y, box.columns.begin);
+    const R* lower = y + 1 < box.rows.end ? upper + tile.row : nullptr;
+    Operand* target = words.at(row);
+    for (Index i = 0; i < length; i += L)
+      store_words(target + i, pair_lanes(load(upper + i), lower ? load(lower + i) : V{}));
+  });
+  return words;
+}
+
+template <class R, class Operand>
+Tile<Operand> Operands<R, Operand>::over_pixels(const Tile<R>& tile, const Box& band) {
+  const Index columns = band.columns.size();
+  const Index pairs = ceil_div(columns, 2);
+  const Index channels = tile.box.channels.size();
+  const Tile<Operand> words = words_.tile<Operand>(
+      {band.n, tile.box.channels, {0, 1}, {0, 1}, {0, pairs * band.rows.size()}});
+  Operand* target = words.data;
+  for (Index y = band.rows.begin; y < band.rows.end; ++y) {
+    const R* source = tile.at(band.frames.begin, y, band.columns.begin);
+    for (Index x = 0; x < columns; x += 2, source += 2 * tile.pixel, target += words.pixel) {
+      const R* next = x + 1 < columns ? source + tile.pixel : nullptr;
+      for (Index c = 0; c < channels; c += L)
+        store_words(target + c, pair_lanes(load(source + c), next ? load(next + c) : V{}));
+    }
+  }
+  return words;
+}
+
+#if PDCONV_PAIRS
+template class NarrowMatrices<Pair>;
+template class Operands<float, Pair>;
+#endif
+#if PDCONV_QUADS
+template class NarrowMatrices<Quad>;
+template Tile<Quad> Operands<float, Quad>::over_channels(const Tile<float>&, const Box&);
+template Tile<Quad> Operands<float, Quad>::over_channels(const View&, const Box&,
+                                                         const Prologue<float>&);
+#endif
+
+}  // namespace pdconv::cpu
