@@ -21,7 +21,7 @@ _MOST_WEIGHTS = 1 << 20
 # From the span of the networks' widest dilated sum on, a wide tile is mostly halo.
 _LEAST_FAR_SPAN = 25
 _MOST_FAR_WEIGHTS = 100 << 10
-# Where oneDNN has bf16 instructions, it multiplies wide images twice as fast as we do in fp32.
+# Where only oneDNN multiplies in bf16, it is twice as fast on wide images as we are in fp32.
 _MOST_BF16_WEIGHTS = {"dense": 30 << 10, "block": 90 << 10}
 _LEAST_WIDE_CHANNELS = 24
 # Winograd's saving makes up for that a while longer, though not for AMX.
@@ -39,10 +39,11 @@ class CpuKernels(Kernels):
     def __init__(self, instruction_set: str) -> None:
         self.name = f"C++ ({instruction_set})"
         features = torch.cpu.get_capabilities()
-        self._vendor_has_bf16 = features.get("avx512_bf16", False)
         self._vendor_has_amx = features.get("amx_tile", False)
         self._module_name = f"{__package__}._{instruction_set}"
         self._entries = vars(importlib.import_module(self._module_name))
+        self.multiplies_bf16 = self._entries["_multiplies_bf16"]()
+        self._only_vendor_has_bf16 = features.get("avx512_bf16", False) and not self.multiplies_bf16
 
     def run(self, entry: str, arguments: tuple[Any, ...]) -> str:
         return self._entries[entry](torch.get_num_threads(), *arguments)
@@ -53,7 +54,7 @@ class CpuKernels(Kernels):
             return not torch.compiler.is_compiling() and x.numel() <= _MOST_SMALL_ELEMENTS
         wide = inputs == x.shape[1] and min(outputs, inputs) >= _LEAST_WIDE_CHANNELS
         wide = wide and not (stencil.span > _MOST_UNDILATED_SPAN and weight.requires_grad)
-        if not (wide and self._vendor_has_bf16 and x.dtype == torch.bfloat16 and x.dim() == 4):
+        if not (wide and self._only_vendor_has_bf16 and x.dtype == torch.bfloat16 and x.dim() == 4):
             far = stencil.span >= _LEAST_FAR_SPAN
             return weight.numel() <= (_MOST_FAR_WEIGHTS if far else _MOST_WEIGHTS)
         may_save = operator == "dense" and not self._vendor_has_amx

@@ -78,6 +78,15 @@ LAYERS = [
 ]
 DEFORMABLE = {"sampled product": "grouped", "sampled filter": "depthwise"}
 BIAS_ALONE, PLAIN_NORM = "channel sums", "scale and shift"
+BF16 = "bf16 products"
+# Odd channels and rows leave a pair half empty.
+PAIRED = {
+    "block": ("block", block()),
+    "shortcut": ("block", lambda: pdconv.DiffBlock2d(19, 24)),
+    "square": ("dense", dense(17, 19)),
+    "strided": ("dense", dense(17, 19, stride=2)),
+    "grouped": ("dense", dense(36, 40, groups=2)),
+}
 
 
 @pytest.fixture(params=instruction_sets())
@@ -88,7 +97,7 @@ def taken(request, monkeypatch):
 
 def test_every_named_path_has_a_case():
     header = (Path(__file__).parents[2] / "csrc/cpu/paths.h").read_text()
-    covered = {case[1] for case in LAYERS} | {*DEFORMABLE, BIAS_ALONE, PLAIN_NORM}
+    covered = {case[1] for case in LAYERS} | {*DEFORMABLE, BIAS_ALONE, PLAIN_NORM, BF16}
     assert covered == set(re.findall(r'Path \w+ =\s+"(.+)"', header))
 
 
@@ -98,6 +107,17 @@ def test_both_passes_take_the_path_and_are_right(taken, case):
     x = laid_out(torch.randn(shape), layout)
     assert_matches(randomised(make()), x, TOLERANCE[x.dtype])
     assert path in taken[f"{operator}_forward"] & taken[f"{operator}_backward"]
+
+
+@pytest.mark.parametrize("layout", [PLANAR, INTERLEAVED])
+@pytest.mark.parametrize("case", PAIRED)
+def test_bf16_is_multiplied_in_bf16_where_the_processor_can(taken, case, layout):
+    operator, make = PAIRED[case]
+    layer = randomised(make()).bfloat16()
+    x = laid_out(torch.randn(2, layer.in_channels, 9, 35).bfloat16(), layout)
+    assert_matches(layer, x, TOLERANCE[x.dtype])
+    paths = taken[f"{operator}_forward"] & taken[f"{operator}_backward"]
+    assert (BF16 in paths) == REGISTRY["cpu"].multiplies_bf16
 
 
 # With four lanes, the matrix product wins.
@@ -136,17 +156,17 @@ def test_a_plain_norm_takes_a_scale_and_shift(taken, layout):
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize(
-    ("offsets", "paths"),
+    ("offsets", "ours"),
     [
-        (SQUARE, {"winograd"}),
-        ([(0, x) for x in range(-4, 5)], set()),
-        ([(y, 2 * x) for y, x in SQUARE], set()),
+        (SQUARE, True),
+        ([(0, x) for x in range(-4, 5)], False),
+        ([(y, 2 * x) for y, x in SQUARE], False),
     ],
     ids=["square", "line", "oblong"],
 )
-def test_only_winograd_keeps_a_wide_bf16_layer_from_pytorch(monkeypatch, compiled, offsets, paths):
+def test_only_winograd_keeps_a_wide_bf16_layer_from_pytorch(monkeypatch, compiled, offsets, ours):
     taken = watch_paths(monkeypatch)
-    monkeypatch.setattr(REGISTRY["cpu"], "_vendor_has_bf16", True)
+    monkeypatch.setattr(REGISTRY["cpu"], "_only_vendor_has_bf16", True)
     monkeypatch.setattr(REGISTRY["cpu"], "_vendor_has_amx", False)
     stencil = Stencil(on_images(offsets))
 
@@ -157,4 +177,4 @@ def test_only_winograd_keeps_a_wide_bf16_layer_from_pytorch(monkeypatch, compile
         torch.compiler.reset()
         run = torch.compile(run, backend="aot_eager", fullgraph=True, dynamic=True)
     run(torch.randn(1, 64, 16, 18).bfloat16(), torch.randn(64, 64, 9))
-    assert taken["dense_forward"] == paths
+    assert bool(taken["dense_forward"]) == ours
