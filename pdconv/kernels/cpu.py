@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..stencil import MAX_CACHED, Stencil
 from ..tracing import at_compile_time
+from .cpu_frames import FrameByFrame
 from .interface import Kernels
 
 # Where PyTorch's convolution, oneDNN, takes over. All are estimates from the reasons given, with no
@@ -33,7 +34,7 @@ _MOST_FEW_CHANNELS = 4
 _MOST_SMALL_ELEMENTS = 8 << 10  # but not on an input so small that each call counts
 
 
-class CpuKernels(Kernels):
+class CpuKernels(FrameByFrame):
     general_dense = True
 
     def __init__(self, instruction_set: str) -> None:
@@ -47,6 +48,9 @@ class CpuKernels(Kernels):
 
     def run(self, entry: str, arguments: tuple[Any, ...]) -> str:
         return self._entries[entry](torch.get_num_threads(), *arguments)
+
+    def suits_winograd(self, stencil: Stencil, inputs: int, outputs: int) -> bool:
+        return _suits_winograd(self._module_name, stencil.text, inputs, outputs)
 
     def beats_vendor(self, operator: str, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
         outputs, inputs = weight.shape[:2]

@@ -83,3 +83,15 @@ def test_channels_last_weights_and_inputs():
 def test_mistakes_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d], ids=str)
+@pytest.mark.parametrize("padding", [1, (0, 1, 1), 2])
+def test_wide_layers_take_winograds_method_on_the_cpu(layout, padding):
+    layer = pdconv.CPDC3d(17, 19, padding=padding, pattern="t").double()
+    x = torch.randn(2, 17, 4, 12, 12).double().contiguous(memory_format=layout)
+    (_, choice) = pdconv.explain(layer, x)
+    assert all("winograd" in p and "frame by frame" in p for p in (choice.forward, choice.backward))
+    assert_matches(layer, x, 1e-10)
+    layer.zero_grad()
+    assert_matches(pdconv.Fused(layer, relu=True), x, 1e-10)

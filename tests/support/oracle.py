@@ -65,6 +65,8 @@ def difference(x, weight, pairs, theta, groups, axes, size, stride, padding, dil
 
 
 def convolution(layer, x, pairs=None):
+    if hasattr(layer, "pattern"):
+        return central_3d(layer, x)
     if hasattr(layer, "plane"):
         axes = (2, 4) if layer.plane == "wt" else (2, 3)
         geometry = (axes, (3, 3), (1, 1), (1, 1), (1, 1), (layer.time_padding, "zeros"))
@@ -107,8 +109,6 @@ def central_3d(layer, x):
 
 
 def forward(layer, x, pairs=None):
-    if hasattr(layer, "pattern"):
-        return central_3d(layer, x)
     if hasattr(layer, "pointwise"):
         x = F.max_pool2d(x, 2) if layer.downsample else x
         hidden = convolution(layer.depthwise, layer.input_norm(x) if layer.input_norm else x, pairs)
