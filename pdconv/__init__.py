@@ -1,6 +1,7 @@
 """Fused PyTorch kernels for difference and deformable convolutions."""
 
 from . import functional
+from . import migrations as _migrations
 from .conversion import convert
 from .explanation import explain
 from .folding import fold
@@ -16,6 +17,7 @@ from .synchronisation import synchronize_norms
 
 __version__ = "0.1.0"
 
+_migrations.alias_moved_modules()
 _yolo_guard.install()
 
 __all__ = [

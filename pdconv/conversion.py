@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .layers.image import DiffConv2d
+from .migrations import untie_for_logits
 from .ops.checks import widened
 from .patterns import DEFAULT_BRANCHES, IDENTITY, Branch
 from .plan import as_branches
@@ -69,6 +70,8 @@ def convert(
     for conv in chosen:
         options = {"branches": branches, "theta": theta}
         layer = _equivalent(conv, "sum" if conv.weight in shared else mix, options)
+        if mix == "softmax" and conv.weight in shared:
+            layer.register_load_state_dict_pre_hook(untie_for_logits)
         owner = owners.setdefault(conv.weight, layer)
         layer.weights = owner.weights
         layer.logits = owner.logits

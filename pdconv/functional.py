@@ -78,7 +78,8 @@ def _single_2d(name: str, branch: str) -> Callable[..., Tensor]:
         arguments = (input, [weight], bias, stride, padding, dilation, groups)
         return diff_conv2d(*arguments, branches=(branch,), theta=theta, padding_mode=padding_mode)
 
-    function.__name__ = function.__qualname__ = name
+    function.__name__ = name
+    function.__qualname__ = name
     function.__doc__ = f"`F.conv2d` over {branch} pixel differences."
     return function
 
@@ -141,7 +142,8 @@ def _single_3d(name: str, branch: str) -> Callable[..., Tensor]:
         arguments = (input, [weight], bias, plane, groups)
         return stdc3d(*arguments, branches=(branch,), theta=theta, time_padding=time_padding)
 
-    function.__name__ = function.__qualname__ = name
+    function.__name__ = name
+    function.__qualname__ = name
     function.__doc__ = f"`stdc3d` with the one branch {branch!r}."
     return function
 

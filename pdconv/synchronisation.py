@@ -23,7 +23,7 @@ def synchronize_norms(model: nn.Module, process_group: Any = None) -> nn.Module:
     """
     if type(model) in (nn.BatchNorm2d, nn.BatchNorm3d, SyncNorm):
         synchronised = SyncNorm(1)
-        vars(synchronised).update(vars(model), process_group=process_group)
+        synchronised.__dict__.update(model.__dict__, process_group=process_group)
         return synchronised
     if isinstance(model, BatchNorm) and not isinstance(model, nn.SyncBatchNorm):
         model.forward = partial(_pooled_forward, model)

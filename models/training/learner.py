@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ..networks.network import Network
 from ..runtime import frame_logits
@@ -67,8 +68,7 @@ class Learner:
         if self.recipe.average:
             # A short memory at first, so that the random start is soon forgotten.
             decay = min(self.recipe.average, self.step / (self.step + 9))
-            with torch.no_grad():
-                torch._foreach_lerp_(self._results, self._parameters, 1 - decay)
+            get_ema_multi_avg_fn(decay)(self._results, self._parameters, self.step)
         return mean_loss
 
     def divergence(self, symptom: str) -> FloatingPointError:

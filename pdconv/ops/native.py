@@ -125,7 +125,7 @@ def differentiate(ctx: Any, *given: Maybe) -> tuple[Maybe, ...]:
     for slot, x in zip(chain.saved, saved):  # noqa: B905
         slots[slot] = x
     in_pytorch = torch.is_grad_enabled() or transformed()
-    observed = chain.observed or count_dispatch_modes() or function_mode_is_on()
+    observed = chain.observed or count_dispatch_modes() > 0 or function_mode_is_on()
     grads: list[Maybe] = [None] * len(slots)
     for slot, grad in zip(chain.results, given):  # noqa: B905
         if grad is not None:
@@ -204,7 +204,7 @@ def _reference_backward(
         for link in chain.links:
             if link.wanted or link.added != ABSENT:
                 call = link.operator.of(link.tensors(slots), link.constants)
-                results = call.reference(saved[link.kept])
+                results: Sequence[Maybe] = call.reference(saved[link.kept])
             else:  # it needs no gradient, so it saved nothing but what later links read
                 results = (saved[link.result], saved[link.second])
             slots[link.result] = results[0]

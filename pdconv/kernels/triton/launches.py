@@ -82,7 +82,8 @@ def planned(plan: Callable[..., Callable[..., None]]) -> Callable[..., None]:
         if launch is None:
             if len(plans) >= MAX_CACHED:
                 plans.clear()
-            launch = plans[key] = plan(*settings, *tensors)
+            launch = plan(*settings, *tensors)
+            plans[key] = launch
         launch(*tensors)
 
     return run
