@@ -66,6 +66,11 @@ UNTUNED_DEFORM = (1, 37, 45, 51)
 UNTUNED = (*UNTUNED_IMAGES, UNTUNED_CLIP, UNTUNED_DEFORM)
 # ResNet's four stages on photos of 224 pixels, and a narrower first one.
 RESNET_STAGES = [(48, 56, 56), (64, 56, 56), (128, 28, 28), (256, 14, 14), (512, 7, 7)]
+# The branches of RepVGG-A0 and MobileOne-S0, and the widths of their first three stages.
+REPARAMETERISED = {
+    "repvgg": (("conv", "1x1", "identity"), (48, 96, 192)),
+    "mobileone": (("conv",) * 4 + ("1x1", "identity"), (48, 128, 256)),
+}
 BESIDE_PLAIN = ("dense", "deform", "deform-depthwise")
 # The families that also run in bf16 on a CPU. On a GPU all do.
 CPU_BF16 = ("dense", "deform", "sdnet", "sdnet-norm")
@@ -82,6 +87,39 @@ def _layers(gpu: bool) -> Iterator[tuple[str, Shape, str, Callable[[], nn.Module
 
     for shape in [*[(images, *stage) for stage in RESNET_STAGES], UNTUNED_IMAGES[1]]:
         yield "dense", shape, "", partial(pdconv.CPDC2d, shape[1], shape[1], padding=1, bias=False)
+
+    for family, (branches, widths) in REPARAMETERISED.items():
+        sizes = [
+            (images, width, side, side) for width, side in zip(widths, (56, 28, 14), strict=True)
+        ]
+        for shape in [*sizes, UNTUNED_IMAGES[1]]:
+            window = (
+                shape[1],
+                shape[1],
+                3,
+                1,
+                1,
+                1,
+                shape[1] if family == "mobileone" else 1,
+                False,
+            )
+            yield (
+                family,
+                shape,
+                "",
+                partial(pdconv.DiffConv2d, *window, branches=branches, mix="sum", norm=True),
+            )
+
+    # A video network's early and late layers, and PhysFormer's queries.
+    for volume in [
+        (2 * clips, 32, 8, 56, 56),
+        (2 * clips, 64, 8, 28, 28),
+        (4 * clips, 96, 40, 4, 4),
+        UNTUNED_CLIP,
+    ]:
+        for family, groups in (("cpdc3d", 1), ("cpdc3d-depthwise", volume[1])):
+            window = (volume[1], volume[1], 3, 1, 1, 1, groups, False)
+            yield family, volume, "", partial(pdconv.CPDC3d, *window, theta=0.6)
 
     for family, make_clip in CLIP_LAYERS.items():
         width = 32 if family == "stdc-depthwise" else 48

@@ -1,6 +1,7 @@
 """The networks as their papers state them, in plain PyTorch, and the swap that builds them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -105,7 +106,7 @@ class UpsamplingHead(Stock):
         return resize(head.third(x), size, align_corners=True)
 
 
-SWAPS: dict[type[nn.Module], type[Stock]] = LAYERS | {
+SWAPS: dict[type[nn.Module], Callable[[Any, bool], Stock]] = LAYERS | {
     backbone.Backbone: Backbone,
     imagenet.Features: Backbone,
     decoder.CDCM: CDCM,

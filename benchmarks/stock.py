@@ -4,6 +4,7 @@ Each class wraps one of our layers for its parameters and settings, and runs non
 With `fold`, the branches' weights are summed on every call. Without, each branch is a convolution.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -98,6 +99,36 @@ class Convolution(Stock):
         return F.conv3d(x, kernel.unsqueeze(4), bias, 1, (0, radius, 0), 1, source.groups)
 
 
+class RepVGG(Stock):
+    """RepVGG's or MobileOne's block, as timm has them: a 3x3, a 1x1 or nothing before each norm."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        source = self.source
+        terms = []
+        for weight, norm in zip(source.weights, source.norms, strict=True):
+            z = x
+            if weight is not None:
+                z = F.conv2d(x, weight, None, 1, weight.shape[-1] // 2, 1, source.groups)
+            terms.append(norm(z))
+        return sum(terms[1:], terms[0])
+
+
+class Central3d(Stock):
+    """The pattern "st". Without `fold` it is its authors' two convolutions."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        source = self.source
+        sums = source.theta * source.weight.sum((2, 3, 4), keepdim=True)
+        window = {"padding": 1, "groups": source.groups}
+        if self.fold:
+            return F.conv3d(x, source.weight - F.pad(sums, (1,) * 6), **window)
+        return F.conv3d(x, source.weight, **window) - F.conv3d(x, sums, groups=source.groups)
+
+
+def _convolution(source: Any, fold: bool) -> Stock:
+    return (RepVGG if "1x1" in source.branches else Convolution)(source, fold)
+
+
 class Block(Stock):
     def forward(self, x: Tensor) -> Tensor:
         block = self.source
@@ -149,8 +180,9 @@ class Plain(nn.Module):
         return self.conv(x)
 
 
-LAYERS: dict[type[nn.Module], type[Stock]] = {
-    DifferenceConv: Convolution,
+LAYERS: dict[type[nn.Module], Callable[[Any, bool], Stock]] = {
+    pdconv.CPDC3d: Central3d,
+    DifferenceConv: _convolution,
     pdconv.DiffBlock2d: Block,
     pdconv.Fused: Epilogue,
     pdconv.DeformConv2d: Deformable,

@@ -24,7 +24,7 @@ from .timing import Effort
 IMAGES = ("CPDC2d", "APDC2d", "RPDC2d", "DiffConv2d")
 CLIPS = ("CSTDC3d", "ASTDC3d", "STDC3d")
 DEFORMABLE = ("DeformConv2d", "ModulatedDeformConv2d")
-LAYERS = (*IMAGES, *CLIPS, "DiffBlock2d", "Fused", *DEFORMABLE)
+LAYERS = (*IMAGES, *CLIPS, "DiffBlock2d", "Fused", *DEFORMABLE, "CPDC3d")
 PRECISIONS = ("fp32", "bf16")
 # These keep a case near a second. torchvision's operator is that much slower than a convolution.
 MAX_ELEMENTS, MAX_PRODUCTS, DEFORMABLE_COST = 2_000_000, 600_000_000, 16
@@ -54,6 +54,8 @@ def _draw_arguments(random: Random, layer: str) -> dict[str, Any]:
         dilation = random.choice([1, 1, 1, 2, 3, 5])
         arguments |= {"kernel_size": 3, "stride": random.choice([1, 1, 2])}
         arguments |= {"padding": dilation, "dilation": dilation}
+    if layer == "CPDC3d":
+        arguments |= {"padding": 1, "bias": False}
     if layer in CLIPS:
         arguments["plane"] = random.choice(["wt", "ht"])
     if layer in ("DiffConv2d", "DiffBlock2d", "STDC3d"):
@@ -77,10 +79,10 @@ def _draw_layer(random: Random, index: int) -> tuple[Case, list[str]]:
     while True:
         arguments = _draw_arguments(random, layer)
         inputs, outputs = arguments["in_channels"], arguments["out_channels"]
-        frames = [_spread(random, 1, 16)] if layer in CLIPS else []
+        frames = [_spread(random, 1, 16)] if layer in (*CLIPS, "CPDC3d") else []
         batch, sides = _spread(random, 1, 64), [_spread(random, 7, 1024) for _ in range(2)]
         pixels = batch * prod(frames + sides)
-        taps = 1 if layer == "DiffBlock2d" else 25 if layer == "RPDC2d" else 9
+        taps = {"DiffBlock2d": 1, "RPDC2d": 25, "CPDC3d": 27}.get(layer, 9)
         products = pixels * inputs * outputs // arguments.get("groups", 1) * taps
         if pixels * max(inputs, outputs) * cost <= MAX_ELEMENTS and products <= MAX_PRODUCTS:
             break

@@ -209,7 +209,7 @@ def test_bad_input(name, x, error, message):
     [
         ("sdnet-b", {}, "choose from sdnet, "),
         ("sdnet", {"attention": True}, "it has width, branches, norm"),
-        ("pidinet", {"width": 2}, "it has none"),
+        ("pidinet", {"width": 2}, "it has branches"),
         ("sdnet", {"width": 0}, "width must be"),
         ("sdnet", {"width": 1e6}, "width must be"),
         ("sdnet", {"width": "1"}, "width must be"),
