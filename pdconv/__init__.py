@@ -12,6 +12,7 @@ from .layers.deform import DeformConv2d, ModulatedDeformConv2d
 from .layers.image import APDC2d, CPDC2d, DiffConv2d, RPDC2d
 from .layers.volume import CPDC3d
 from .ops.backends import backend, get_backend, set_backend
+from .patching import patch_torchvision
 from .patterns import Pattern
 from .synchronisation import synchronize_norms
 
@@ -40,6 +41,7 @@ __all__ = [
     "fold",
     "functional",
     "get_backend",
+    "patch_torchvision",
     "set_backend",
     "synchronize_norms",
 ]

@@ -28,7 +28,7 @@ for _name, _padding in (("deform_conv2d", "int[]"), ("deform_conv2d.named", "str
     _library.impl(_name, deform_conv2d, "CompositeImplicitAutograd")
 
 
-class _Deformable(Countable):
+class Deformable(Countable):
     """The arguments and parameters of a convolution."""
 
     def __init__(
@@ -45,8 +45,8 @@ class _Deformable(Countable):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _check_divides("groups", groups, "in_channels", in_channels)
-        _check_divides("groups", groups, "out_channels", out_channels)
+        check_divides("groups", groups, "in_channels", in_channels)
+        check_divides("groups", groups, "out_channels", out_channels)
         self.in_channels = in_channels
         self.out_channels = out_channels
         self.groups = groups
@@ -58,7 +58,7 @@ class _Deformable(Countable):
         shape = (out_channels, in_channels // groups, *self.kernel_size)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.bias = nn.Parameter(self.weight.new_empty(out_channels)) if bias else None
-        _Deformable.reset_parameters(self)
+        Deformable.reset_parameters(self)
 
     def reset_parameters(self) -> None:
         """Draws from the distribution that `nn.Conv2d` starts with."""
@@ -69,9 +69,7 @@ class _Deformable(Countable):
 
     def counted(self) -> nn.Module:
         """Counters have no rule for the sampling, so only the products are counted."""
-        return _SideBySide(
-            [self._plain_conv(self.out_channels, self.groups, self.bias is not None)]
-        )
+        return SideBySide([self._plain_conv(self.out_channels, self.groups, self.bias is not None)])
 
     def _plain_conv(self, outputs: int, groups: int, bias: bool) -> nn.Module:
         window: Any = (self.kernel_size, self.stride, self.padding, self.dilation, groups, bias)
@@ -89,18 +87,18 @@ class _Deformable(Countable):
         )
 
 
-class _SideBySide(nn.ModuleList):
+class SideBySide(nn.ModuleList):
     def forward(self, input: Tensor, *fields: Tensor | None) -> Tensor:
         outputs = [conv(input) for conv in self]
         return outputs[0]
 
 
-def _check_divides(name: str, groups: int, total_name: str, total: int) -> None:
+def check_divides(name: str, groups: int, total_name: str, total: int) -> None:
     if groups < 1 or total < 1 or total % groups:
         raise ValueError(f"{total_name}={total} must be a positive multiple of {name}={groups}")
 
 
-class DeformConv2d(_Deformable):
+class DeformConv2d(Deformable):
     """A drop-in for `torchvision.ops.DeformConv2d`: the caller supplies the offsets and mask."""
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -119,7 +117,7 @@ class _Predictor(nn.Conv2d):
             nn.init.zeros_(parameter)
 
 
-class ModulatedDeformConv2d(_Deformable):
+class ModulatedDeformConv2d(Deformable):
     """DCNv2 with the arguments of `nn.Conv2d`. It predicts its own offsets and mask.
 
     The first two thirds of `predictor`'s channels are the offsets, in `deform_conv2d`'s order, and
@@ -144,7 +142,7 @@ class ModulatedDeformConv2d(_Deformable):
     ) -> None:
         window = (kernel_size, stride, padding, dilation)
         super().__init__(in_channels, out_channels, *window, groups, bias, device, dtype)
-        _check_divides("offset_groups", offset_groups, "in_channels", in_channels)
+        check_divides("offset_groups", offset_groups, "in_channels", in_channels)
         self.padding_mode = padding_mode
         self.offset_groups = offset_groups
         outputs = 3 * offset_groups * math.prod(self.kernel_size)
@@ -171,9 +169,18 @@ class ModulatedDeformConv2d(_Deformable):
         super().reset_parameters()
         self.predictor.reset_parameters()
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """mmcv calls the predictor `conv_offset`. Given both, loading reports that one as extra."""
+        for name in ("weight", "bias"):
+            theirs = f"{prefix}conv_offset.{name}"
+            ours = f"{prefix}predictor.{name}"
+            if theirs in state_dict and ours not in state_dict:
+                state_dict[ours] = state_dict.pop(theirs)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def counted(self) -> nn.Module:
         fields = 3 * self.offset_groups * math.prod(self.kernel_size)
-        return _SideBySide([super().counted(), self._plain_conv(fields, 1, True)])
+        return SideBySide([super().counted(), self._plain_conv(fields, 1, True)])
 
     def forward(self, input: Tensor) -> Tensor:
         check_activation("input", input, (3, 4))
