@@ -28,7 +28,11 @@ class Constant:
 
     def like(self, other: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or other.dtype
-        if torch.compiler.is_compiling() or type(other) not in PLAIN_TYPES or jit_is_tracing():
+        if (
+            torch.compiler.is_dynamo_compiling()
+            or type(other) not in PLAIN_TYPES
+            or jit_is_tracing()
+        ):
             return self._make(dtype, other.device)
         key = (other.device, dtype)
         made = self._made.get(key)

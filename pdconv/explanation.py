@@ -46,9 +46,10 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
     gradients are off. The model, the inputs and the random generators are left as they were.
     """
     model = private_copy(model)
-    inputs = tuple(map(_private, inputs))
-    keywords = {name: _private(value) for name, value in keywords.items()}
-    devices = {x.device.index for x in _tensors_in((inputs, [*model.parameters()])) if x.is_cuda}
+    inputs, keywords = _private((inputs, keywords))
+    devices = {
+        x.device.index for x in _tensors_in((inputs, keywords, [*model.parameters()])) if x.is_cuda
+    }
     layers: list[str] = []  # for each entry so far
     with torch.random.fork_rng(devices), journal.recording() as entries:
         with _naming(model, entries, layers):
@@ -89,6 +90,11 @@ def _naming(model: nn.Module, entries: list[journal.Entry], layers: list[str]) -
 
 
 def _private(value: Any) -> Any:
+    if isinstance(value, dict):
+        return type(value)({key: _private(item) for key, item in value.items()})
+    if isinstance(value, list | tuple):
+        items = [_private(item) for item in value]
+        return getattr(type(value), "_make", type(value))(items)
     if not isinstance(value, Tensor):
         return value
     return value.detach().requires_grad_(value.requires_grad).clone()

@@ -47,6 +47,17 @@ def test_nothing_is_changed():
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
+def test_nested_inputs_are_left_alone():
+    class Head(nn.Sequential):
+        def forward(self, features):
+            return {"map": super().forward(features["fine"][0].relu_())}
+
+    source = X.clone().requires_grad_()
+    hidden = source * 1
+    assert pdconv.explain(Head(pdconv.CPDC2d(3, 4)), features={"fine": [hidden]})[-1].backward
+    assert torch.equal(hidden, X) and source.grad is None
+
+
 def test_inference_and_other_devices():
     with torch.no_grad():
         assert not any(c.backward for c in pdconv.explain(network().eval(), X))

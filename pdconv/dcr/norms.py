@@ -5,6 +5,7 @@ from functools import cache, lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -157,8 +158,12 @@ def read_norms(modules: Sequence[Any], running: bool = False) -> Norms | None:
             raise ValueError("a batch norm with track_running_stats=False cannot be folded")
         trains = is_batch_norm and norm.training and not running
         moves = trains and has_running and norm.track_running_stats
-        steps.append(buffer_of(norm, "num_batches_tracked") if moves else None)
-        momenta.append(0.0 if not moves else EVEN if norm.momentum is None else norm.momentum)
+        counter = buffer_of(norm, "num_batches_tracked") if moves else None
+        even = 0.0 if counter is None else EVEN
+        momenta.append(0.0 if not moves else even if norm.momentum is None else norm.momentum)
+        if moves and counter is None:  # its statistics move all the same
+            counter = mean.new_zeros((), dtype=torch.int64)
+        steps.append(counter)
         if has_running and not trains:
             frozen |= 1 << b
         if trains and group is None and isinstance(norm, _SYNCHRONISED):

@@ -55,7 +55,7 @@ class CpuKernels(FrameByFrame):
     def beats_vendor(self, operator: str, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
         outputs, inputs = weight.shape[:2]
         if operator == "block" and max(outputs, inputs) <= _MOST_FEW_CHANNELS:
-            return not torch.compiler.is_compiling() and x.numel() <= _MOST_SMALL_ELEMENTS
+            return not torch.compiler.is_dynamo_compiling() and x.numel() <= _MOST_SMALL_ELEMENTS
         wide = inputs == x.shape[1] and min(outputs, inputs) >= _LEAST_WIDE_CHANNELS
         wide = wide and not (stencil.span > _MOST_UNDILATED_SPAN and weight.requires_grad)
         if not (wide and self._only_vendor_has_bf16 and x.dtype == torch.bfloat16 and x.dim() == 4):

@@ -58,9 +58,9 @@ class Call:
     is_product: ClassVar[bool] = False
     # Whether it runs wherever it is right, since its caller has asked `routing.pays` already.
     raced_by_caller: ClassVar[bool] = False
-    # A trial fills the tensors with the halves of this range's integers. Their products and sums
-    # are exact in any precision, so no rounding tips a ReLU or a pool.
-    trial_halves: ClassVar[tuple[int, int]] = (-2, 3)
+    # A trial fills the tensors with a range's integers over a divisor. With these, products and
+    # sums are exact in any precision, so no rounding tips a ReLU or a pool.
+    trial_values: ClassVar[tuple[range, int]] = (range(-2, 3), 2)
 
     def tensors(self) -> Sequence[Maybe]:
         """The first is never None, and tells the device."""
@@ -125,6 +125,10 @@ class Call:
     def reference(self, kept: Maybe = None) -> Results:
         """The results in PyTorch at the kernels' precision. It gives second derivatives."""
         raise NotImplementedError
+
+    def trial_grads(self, grads: list[Tensor]) -> list[Tensor]:
+        """Made-up gradients of the results, scaled so that no part of the backward is lost."""
+        return grads
 
     def contestant(self, ours: "Callable[[Call], Results] | None") -> Results:
         """The work that a trial times: with `ours`, which runs a call on our kernels, or stock."""

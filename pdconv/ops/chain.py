@@ -56,6 +56,7 @@ class Chain:
         self.kernels = kernels
         self.observed = observed
         self.may_fall_back = may_fall_back
+        self.failure = ""  # why a kernel could not be launched, once one could not
         self.links: list[Link] = []
         self.inputs = slice(1, len(inputs) + 1)
         self.blank: list[Maybe] = [None] * (len(inputs) + 1)  # the slots, with constants filled in

@@ -41,7 +41,7 @@ class Fold(Call):
     name = "fold"
     activations = ()
     on_weights = True
-    trial_halves = (1, 5)  # variances must be positive
+    trial_values = (range(1, 5), 2)  # variances must be positive
 
     matrix: Tensor
     logits: Maybe

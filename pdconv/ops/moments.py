@@ -55,6 +55,7 @@ class Moments(Call):
     passes_input = True
     per_sample = False
     raced_by_caller = True
+    trial_values = (range(-1, 3), 2)  # with a mean to find
 
     x: Tensor
     weight: Tensor
@@ -122,6 +123,12 @@ class Moments(Call):
     def reference(self, kept: Maybe = None) -> Results:
         return self._in_pytorch(self.x.to(self.weight.dtype))
 
+    def _count(self) -> int:
+        return self.x.shape[0] * prod(self.stencil.output_size(self.x.shape[2:]))
+
+    def trial_grads(self, grads: list[Tensor]) -> list[Tensor]:
+        return [grads[0] * self._count(), grads[1]]
+
     def contestant(self, ours: Callable[[Call], Results] | None) -> Results:
         """The whole normalised layer, since stock PyTorch has no step that only does this."""
         if ours is not None:
@@ -129,6 +136,8 @@ class Moments(Call):
             return ours(Depthwise(x, self.weight.sum(0), statistics.sum((0, 1)), self.stencil))
         is_norm_alone = self.stencil.text == POINT.text
         outputs = [self.x] if is_norm_alone else self._branch_outputs(self.x)
+        if self._count() == 1:  # which only a synchronised norm takes
+            return (sum(outputs[1:], outputs[0] * 1),)
         gains = self.weight[..., 0].contiguous()
         normed = [
             F.batch_norm(z, None, None, gain, gain, training=True)
@@ -138,4 +147,4 @@ class Moments(Call):
 
     def flops(self, output: Sequence[int]) -> int:
         taps = sum(reader.bit_count() for reader in self.stencil.readers)
-        return 2 * prod((*self.x.shape[:2], *self.stencil.output_size(self.x.shape[2:]))) * taps
+        return 2 * self.x.shape[1] * self._count() * taps

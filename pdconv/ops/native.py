@@ -84,7 +84,16 @@ def _forward(chain: Chain, inputs: Sequence[Any], entries: Entries) -> list[Any]
             continue
         outputs = allocate(inputs[0], link.allocations)
         slots[link.outputs] = outputs
-        path = forward(call, chain.kernels, outputs, link.is_empty)
+        try:
+            path = forward(call, chain.kernels, outputs, link.is_empty)
+        except KernelError as error:
+            # PyTorch finishes the chain, since starting again would move running statistics twice.
+            if not chain.may_fall_back or index == 0 or link is not chain.links[-1]:
+                raise
+            chain.failure = str(error)
+            with torch.no_grad():
+                outputs[0].copy_(call.reference()[0])
+            path = "PyTorch"
         if entries:
             entries[index].forward = path
     return slots
@@ -124,7 +133,7 @@ def differentiate(ctx: Any, *given: Maybe) -> tuple[Maybe, ...]:
     slots = chain.blank.copy()
     for slot, x in zip(chain.saved, saved):  # noqa: B905
         slots[slot] = x
-    in_pytorch = torch.is_grad_enabled() or transformed()
+    in_pytorch = torch.is_grad_enabled() or transformed() or bool(chain.failure)
     observed = chain.observed or count_dispatch_modes() > 0 or function_mode_is_on()
     grads: list[Maybe] = [None] * len(slots)
     for slot, grad in zip(chain.results, given):  # noqa: B905

@@ -47,6 +47,7 @@ class Round(Call):
     name = "round"
     activations = ()
     on_weights = True
+    trial_values = (range(-4096, 4097), 4096)  # which need rounding, and have exact sums
 
     weight: Tensor
     dtype: torch.dtype

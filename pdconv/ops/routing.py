@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from ..constant import is_constant
 from ..kernels.interface import KernelError, Maybe
@@ -36,7 +36,8 @@ _STEP_BY_STEP = Route(Verdict.stock("not all of the calls run on our kernels"), 
 
 def run(call: Call) -> Results:
     """The call's results, from whatever the backend in force picks."""
-    if is_compiling():
+    # Not `is_compiling`, which also holds while another thread compiles.
+    if is_dynamo_compiling():
         call.check()
         if not _runs_natively(call, choose(call, _wanted(call))):
             return call.stock()
@@ -59,7 +60,7 @@ def run_together(name: Hashable, inputs: Sequence[Maybe], calls: Callable[[], Ma
     It is rehearsed once, on empty tensors, for each `name` and description of the `inputs`. So
     it must depend on those alone, and do nothing to a tensor but give it to `run`.
     """
-    if is_compiling():
+    if is_dynamo_compiling():
         return calls()
     # A tensor that is given twice cannot be told from itself.
     key = _key((name, len(set(map(id, inputs)))), inputs)
@@ -75,7 +76,7 @@ def pays(call: Call) -> bool:
     """
     tensors = call.tensors()
     wanted = tuple([x is not None for x in tensors]) if torch.is_grad_enabled() else ()
-    if is_compiling():
+    if is_dynamo_compiling():
         return choose(call, wanted).faster
     key = _key((pays, call.name, call.constants()), tensors)
     verdict = (_routes.get(key) or _remember(key, Route(choose(call, wanted), None))).verdict
@@ -87,7 +88,13 @@ def pays(call: Call) -> bool:
 def _key(name: Hashable, tensors: Sequence[Any]) -> tuple[Any, ...]:
     """All that checks and choices depend on. It is empty where they must not be remembered."""
     x = tensors[0]
-    if type(x) not in PLAIN_TYPES or transformed() or jit_is_tracing() or x.is_sparse:
+    if (
+        type(x) not in PLAIN_TYPES
+        or transformed()
+        or x.is_sparse
+        or jit_is_tracing()
+        or is_exporting()
+    ):
         return ()
     kernels = lookup(x)
     switches = None
@@ -145,20 +152,22 @@ def _route(call: Call, wanted: tuple[bool, ...]) -> Route:
 
 
 def _replay(chain: Chain, inputs: Sequence[Any], key: tuple[Any, ...]) -> Results | None:
-    """None if a kernel failed, as one may that passed its trial in another process."""
+    """None if it must be done again, as a kernel failed that had passed in another process."""
     listed = journal.thread.entries
     entries = None
     if listed is not None:
         entries = [journal.Entry(link.operator.name, True, link.reason) for link in chain.links]
+    results = None
     try:
         results = native.replay(chain, inputs, entries)
     except KernelError as error:
         if not chain.may_fall_back:
             raise
-        journal.warn_once(inputs[0].device.type, str(error))
-        _remember(key, Route(Verdict.stock(str(error)), None))
-        return None
-    if listed is not None and entries is not None:
+        chain.failure = str(error)
+    if chain.failure:
+        journal.warn_once(inputs[0].device.type, chain.failure)
+        _remember(key, Route(Verdict.stock(chain.failure), None))
+    if listed is not None and entries is not None and results is not None:
         listed += entries
     return results
 
@@ -194,7 +203,8 @@ class _Rehearsal:
         outputs = call.check()
         wanted = _wanted(call)
         verdict = choose(call, wanted)
-        if not _runs_natively(call, verdict):
+        # Within a chain, work on weights costs the host too little to lose.
+        if not _runs_natively(call, verdict) and not (call.on_weights and verdict.right):
             raise _BrokenChainError
         result_slots = self.chain.add(call, outputs, slots, wanted, verdict.reason)
         empty = native.allocate(call.first(), self.chain.links[-1].allocations)

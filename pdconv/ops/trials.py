@@ -6,7 +6,7 @@ A kernel whose machine code has a known race refuses to launch, and so fails its
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import nullcontext
 from math import prod
 from statistics import median
@@ -24,6 +24,7 @@ from .chain import Chain
 from .journal import warn_once
 from .providers import kernels_for
 from .verdicts import Verdict
+from .verification import Runner, fault_of, step
 
 # A tensor's shape, dtype and layout.
 Description = tuple[Sequence[int], torch.dtype, torch.memory_format]
@@ -36,8 +37,6 @@ _ROUND_SECONDS = 0.002
 _MOST_STEPS_IN_A_ROUND = 10
 # How much waiting for trials goes unexplained.
 _PATIENCE_SECONDS = 2.0
-# The reference takes this many input values at a time, or one sample, as fp64 is bulky.
-_REFERENCE_VALUES = 1 << 21
 
 
 class Trial(NamedTuple):
@@ -71,10 +70,12 @@ def verdict_on(trial: Trial) -> Verdict:
         if found is POSTPONED:
             return found
         _process.verdicts.setdefault(key, found)
-    verdict = _process.verdicts[key]
-    if not verdict.right and not getattr(_thread, "in_trial", False):
-        warn_once(trial.device.type, verdict.reason)
-    return verdict
+    if not getattr(_thread, "in_trial", False):
+        # A trial's stock side may have tried other kernels, of which nobody has yet been told.
+        for (_, device, _), verdict in list(_process.verdicts.items()):
+            if not verdict.right:
+                warn_once(device.type, verdict.reason)
+    return _process.verdicts[key]
 
 
 def _class_of(trial: Trial, kernels: Kernels) -> str:
@@ -96,22 +97,27 @@ def _apart(work: Callable[[], Verdict]) -> Verdict:
     if getattr(_thread, "in_trial", False):  # stock's form of a block tries its parts
         return work()
 
-    def isolated() -> Verdict:
+    future: Future[Verdict] = Future()
+
+    def isolated() -> None:
         _thread.in_trial = True
         # Autograd's own thread for the device may be the caller, and so be waiting for us.
         with _process.turn, backend("auto"), torch.autograd.set_multithreading_enabled(False):
-            return work()
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
 
     start = perf_counter()
-    with ThreadPoolExecutor(1) as pool:
-        future = pool.submit(isolated)
-        if _process.patience > 0 and wait([future], _process.patience).not_done:
-            _process.patience = 0
-            logging.getLogger("pdconv").warning(
-                "pdconv is compiling its GPU kernels, verifying them and racing them against "
-                "PyTorch's. This machine does so once for each kind of layer."
-            )
-        verdict = future.result()
+    # Not an executor's, which takes no work once the main thread has ended.
+    threading.Thread(target=isolated, name="pdconv trial").start()
+    if _process.patience > 0 and wait([future], _process.patience).not_done:
+        _process.patience = 0
+        logging.getLogger("pdconv").warning(
+            "pdconv is compiling its GPU kernels, verifying them and racing them against "
+            "PyTorch's. This machine does so once for each kind of layer."
+        )
+    verdict = future.result()
     if _process.patience > 0:
         _process.patience = max(_process.patience - (perf_counter() - start), 1e-9)
     return verdict
@@ -123,7 +129,7 @@ def _stored_or_tried(trial: Trial, kernels: Kernels, call_class: str, may_try: b
         verdict = verdicts.load(machine, call_class)
         if verdict is None and may_try:
             with torch.cuda.device(trial.device) if trial.device.type == "cuda" else nullcontext():
-                tried = _try(trial, kernels)
+                tried = _try_within_memory(trial, kernels)
             # Another rank may have finished first, and later runs will follow its verdict.
             verdict = verdicts.load(machine, call_class) or tried
             verdicts.store(machine, call_class, verdict)
@@ -137,10 +143,27 @@ def _stored_or_tried(trial: Trial, kernels: Kernels, call_class: str, may_try: b
     return POSTPONED if verdict is None else verdict
 
 
+def _try_within_memory(trial: Trial, kernels: Kernels) -> Verdict:
+    """A trial needs more memory than the call, so it takes a smaller batch if it must."""
+    while True:
+        tensors: list[Any] = list(trial.tensors)
+        try:
+            return _try(trial, kernels)
+        except torch.OutOfMemoryError:
+            if not trial.operator.activations or tensors[0][0][0] == 1:
+                raise
+        for index in trial.operator.activations:
+            if tensors[index] is not None:
+                (batch, *sizes), *rest = tensors[index]
+                tensors[index] = ((-(-batch // 4), *sizes), *rest)
+        trial = trial._replace(tensors=tensors)
+
+
 def _try(trial: Trial, kernels: Kernels) -> Verdict:
     make_up = _Inventor(trial)
     call = trial.operator.of(make_up.tensors(), trial.constants)
-    if fault := _fault(call, make_up):
+    ours = _OnKernels(kernels)
+    if fault := fault_of(call, ours, make_up.grads):
         return Verdict.stock(
             f"our {call.name} kernel {fault} on this machine: please report it, with the output "
             "of `pdconv check`"
@@ -149,9 +172,13 @@ def _try(trial: Trial, kernels: Kernels) -> Verdict:
         winner = "PyTorch's" if call.is_product else "ours"
         reason = f"ours is right, and deterministic mode takes {winner} without a race"
         return Verdict(True, not call.is_product, reason)
-    ours, stock = _race(call, make_up, lambda: kernels.synchronize(trial.device))
-    reason = f"ours is right, and took {ours * 1e6:.0f} us against {stock * 1e6:.0f} us"
-    return Verdict(True, ours <= _MARGIN * stock, reason)
+    try:
+        grads = make_up.grads(call.contestant(None))
+        seconds, stock = _race(call, ours, grads, lambda: kernels.synchronize(trial.device))
+    except torch.OutOfMemoryError:  # ours has just run in what there is
+        return Verdict(True, True, "ours is right, and PyTorch's ran out of memory")
+    reason = f"ours is right, and took {seconds * 1e6:.0f} us against {stock * 1e6:.0f} us"
+    return Verdict(True, seconds <= _MARGIN * stock, reason)
 
 
 class _Inventor:
@@ -178,95 +205,46 @@ class _Inventor:
         return self._filled(torch.empty(shape, dtype=dtype, device=device, memory_format=layout))
 
     def _filled(self, x: Tensor) -> Tensor:
-        x.random_(*self._trial.operator.trial_halves, generator=self._generator)
-        return x.div_(2) if x.is_floating_point() else x
+        integers, divisor = self._trial.operator.trial_values
+        if x.dtype.itemsize == 2 and divisor > 2:  # which could not hold them
+            integers, divisor = Call.trial_values
+        x.random_(integers.start, integers.stop, generator=self._generator)
+        return x.div_(divisor) if x.is_floating_point() else x
 
 
-def _on_kernels(call: Call) -> Results:
-    tensors = call.tensors()
-    wanted = [x is not None and x.requires_grad for x in tensors]
-    return native.replay(Chain.of(call, kernels_for(call.first()), wanted), tensors)
+class _OnKernels:
+    """Runs calls on our kernels. As in real use, each is worked out only the first time."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._chains: dict[str, Chain] = {}
+
+    def __call__(self, call: Call) -> Results:
+        tensors = call.tensors()
+        if call.name not in self._chains:
+            wanted = [x is not None and x.requires_grad for x in tensors]
+            self._chains[call.name] = Chain.of(call, self._kernels, wanted)
+        return native.replay(self._chains[call.name], tensors)
 
 
-def _step(call: Call, results: Results, grads: Sequence[Tensor]) -> list[Tensor]:
-    """The results, and then the gradients."""
-    sources = [x for x in call.tensors() if x is not None and x.requires_grad]
-    pairs = [(y, grad) for y, grad in zip(results, grads, strict=True) if y.requires_grad]
-    found: Sequence[Tensor] = ()
-    if pairs:
-        ends, seeds = zip(*pairs, strict=True)
-        found = torch.autograd.grad(ends, sources, seeds, materialize_grads=True)
-    return [*[y.detach() for y in results], *found]
-
-
-def _fault(call: Call, make_up: _Inventor) -> str | None:
-    """What is wrong with the kernel's results and gradients, if anything."""
-    results = _on_kernels(call)
-    grads = make_up.grads(results)
-    ours = _step(call, results, grads)
-    if not all(x.isfinite().all() for x in ours):
-        return "gave a result that is not finite"
-    if not all(map(torch.equal, ours, _step(call, _on_kernels(call), grads))):
-        return "gave two results for one input"
-    dtype = call.first().dtype
-    # Whether or not fp32 products use TF32, they are allowed its precision.
-    tolerance = 4 * torch.finfo(torch.float16 if dtype == torch.float32 else dtype).eps + 1e-9
-    error = _largest_error(call, grads, ours)
-    return None if error <= tolerance else f"gave a result that is wrong by {error:.2%}"
-
-
-def _largest_error(call: Call, grads: Sequence[Tensor], ours: Sequence[Tensor]) -> float:
-    """Against the reference in fp64, as a share of each tensor's largest value."""
-    tensors = call.tensors()
-    x = call.first()
-    batched = call.activations if call.per_sample else ()
-    length = max(1, _REFERENCE_VALUES * len(x) // x.numel())
-    batches = [slice(start, start + length) for start in range(0, len(x), length)]
-    sources = [index for index, x in enumerate(tensors) if x is not None and x.requires_grad]
-    by_sample = [bool(batched)] * len(grads) + [index in batched for index in sources]
-    # A parameter's gradient is a sum over the batches, so each batch's share is taken off it.
-    left = [None if split else x.double().clone() for x, split in zip(ours, by_sample, strict=True)]
-    errors = [0.0] * len(ours)
-    for batch in batches if batched else [slice(None)]:
-        wide = [
-            x if x is None else _in_fp64(x[batch] if index in batched else x)
-            for index, x in enumerate(tensors)
-        ]
-        exact = call.of(wide, call.constants())
-        expected = _step(exact, exact.reference(), [grad[batch].double() for grad in grads])
-        for index, (value, rest) in enumerate(zip(expected, left, strict=True)):
-            if rest is None:
-                errors[index] = max(errors[index], _largest(ours[index][batch] - value))
-            else:
-                errors[index] = _largest(rest.sub_(value))
-    return max(error / max(_largest(x), 1) for error, x in zip(errors, ours, strict=True))
-
-
-def _in_fp64(x: Tensor) -> Tensor:
-    return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
-
-
-def _largest(x: Tensor) -> float:
-    return x.abs().max().nan_to_num(torch.inf).item()
-
-
-def _race(call: Call, make_up: _Inventor, synchronize: Callable[[], None]) -> tuple[float, float]:
+def _race(
+    call: Call, ours: Runner, grads: Sequence[Tensor], synchronize: Callable[[], None]
+) -> tuple[float, float]:
     """The seconds that a step takes on our kernels and on stock, the host's time included."""
-    grads = make_up.grads(call.contestant(None))
 
-    def seconds(ours: Callable[[Call], Results] | None, steps: int) -> float:
+    def seconds(side: Runner | None, steps: int) -> float:
         synchronize()
         start = perf_counter()
         for _ in range(steps):
-            _step(call, call.contestant(ours), grads)
+            step(call, call.contestant(side), grads)
         synchronize()
         return (perf_counter() - start) / steps
 
-    sides = (_on_kernels, None)
+    sides = (ours, None)
     for side in sides:
         seconds(side, 1)  # which compiles, and lets cuDNN choose
     slowest = max(seconds(side, 1) for side in sides)
     steps = int(min(max(_ROUND_SECONDS / slowest, 1), _MOST_STEPS_IN_A_ROUND))
     rounds = [[seconds(side, steps) for side in sides] for _ in range(_ROUNDS)]
-    ours, stock = map(median, zip(*rounds, strict=True))
-    return ours, stock
+    first, second = map(median, zip(*rounds, strict=True))
+    return first, second

@@ -23,6 +23,12 @@ def average_evenly(norms):
         norm.momentum = None
 
 
+def drop_the_counters(norms):
+    for norm in norms:
+        norm.num_batches_tracked = None
+    norms[0].momentum = None
+
+
 def swap_kinds(norms):
     norms[0] = nn.BatchNorm2d(4, eps=0.1, momentum=0.5, affine=False)
     norms[1] = nn.BatchNorm2d(4, track_running_stats=False)
@@ -31,7 +37,7 @@ def swap_kinds(norms):
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 @pytest.mark.parametrize("groups", [1, 4])
-@pytest.mark.parametrize("change", [freeze_one, average_evenly, swap_kinds])
+@pytest.mark.parametrize("change", [freeze_one, average_evenly, drop_the_counters, swap_kinds])
 def test_norms_that_users_have_changed(groups, change, backend):
     layer = pdconv.DiffConv2d(4, 4, padding=1, groups=groups, norm=True)
     change(layer.norms)

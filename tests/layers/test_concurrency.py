@@ -122,3 +122,15 @@ def run_rank(rank, store):
 def test_distributed_data_parallel_averages_the_gradients(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=2)
+
+
+def test_a_thread_trains_rightly_while_another_compiles():
+    layer, x = made("block_norm"), torch.randn(LAYERS["block_norm"][1]).double()
+
+    def backend(graph, _):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(assert_matches, layer, x, 1e-10).result()
+        return graph
+
+    assert torch.compile(lambda x: x + 1, backend=backend, fullgraph=True)(torch.ones(1)) == 2
+    assert layer.depthwise.logits.grad is not None

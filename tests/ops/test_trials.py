@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import subprocess
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +14,10 @@ from torch.utils.checkpoint import checkpoint
 
 import pdconv
 from pdconv.kernels.interface import KernelError
-from pdconv.ops import trials, verdicts
+from pdconv.ops import trials, verdicts, verification
+from pdconv.ops.depthwise import Depthwise
 
+from ..support.builds import ROOT
 from ..support.layers import LAYERS, made, step
 from ..support.oracle import assert_matches, randomised
 from ..support.providers import HAS_GPU
@@ -131,7 +135,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_faulty_kernel_gives_stock_and_one_warning(kernels, monkeypatch, fault):
     entry, kernels.faults[FAULTS[fault][0]], cause = FAULTS[fault]
-    monkeypatch.setattr(trials, "_REFERENCE_VALUES", 1)  # one sample at a time
+    monkeypatch.setattr(verification, "_REFERENCE_VALUES", 1)  # one sample at a time
     with pytest.warns(UserWarning, match=cause) as caught:
         assert_matches(depthwise(), X, 1e-5)
         assert_matches(depthwise(dilation=2), X, 1e-5)
@@ -139,6 +143,77 @@ def test_a_faulty_kernel_gives_stock_and_one_warning(kernels, monkeypatch, fault
     kernels.calls.clear()
     assert_matches(depthwise(), X, 1e-5)
     assert not kernels.calls[entry]
+
+
+SUBTLE_FAULTS = {
+    "moments_forward": lambda *given: given[-1][0].zero_(),
+    # Beside the gradient that it carries, the statistics' own share is tiny.
+    "moments_backward": lambda *given: given[6] is not None and given[7].copy_(given[6]),
+    "fold_forward": lambda fold, *_: [mean.add_(0.01) for mean in fold.means],
+    "round_forward": lambda weight, _, __, out: out.copy_(weight),
+}
+
+
+@pytest.mark.parametrize("entry", SUBTLE_FAULTS)
+def test_faults_that_a_tolerance_could_hide(kernels, entry):
+    kernels.faults[entry] = SUBTLE_FAULTS[entry]
+    kernels.pace["depthwise"] = 2  # so that PyTorch's convolution needs a rounded kernel
+    x = torch.randn(4, 4, 96, 96, requires_grad=True)
+    with (
+        pytest.warns(UserWarning, match=f"our {entry.split('_')[0]} kernel"),
+        torch.autocast("cpu"),
+    ):
+        depthwise(norm=True)(x)
+
+
+def test_a_convolutions_noise_does_not_tip_the_references_relu(kernels, monkeypatch):
+    conv2d = torch.nn.functional.conv2d
+
+    def noisy(x, *arguments):
+        if torch.overrides.has_torch_function([x]):
+            return torch.overrides.handle_torch_function(noisy, [x], x, *arguments)
+        return conv2d(x, *arguments) + 1e-13
+
+    monkeypatch.setattr(torch.nn.functional, "conv2d", noisy)
+    assert choice(pdconv.Fused(pdconv.CPDC2d(4, 4), relu=True), "dense").native
+
+
+def out_of_memory(*_):
+    raise torch.OutOfMemoryError
+
+
+def test_a_trial_that_lacks_memory_takes_a_smaller_batch(kernels):
+    kernels.faults["depthwise_backward"] = lambda _, grad, *__: len(grad) > 2 and out_of_memory()
+    assert depthwise()(torch.randn(20, 4, 6, 8)).grad_fn.name() == "pdconv_depthwiseBackward"
+
+
+def test_ours_wins_if_stock_runs_out_of_memory(kernels, monkeypatch):
+    monkeypatch.setattr(Depthwise, "stock", out_of_memory)
+    assert choice(depthwise()).native
+
+
+def test_a_chain_that_fails_midway_moves_the_statistics_once(kernels, monkeypatch):
+    layer = randomised(pdconv.DiffBlock2d(4, 4, norm=True))
+    pdconv.explain(layer, X.clone().requires_grad_())
+    start_process(monkeypatch).faults["block_forward"] = failing
+    with pytest.warns(UserWarning, match="too old"):
+        assert_matches(layer, X, 1e-4)
+
+
+def test_a_thread_that_outlives_the_main_one_can_hold_a_trial():
+    program = """
+import threading, pytest, torch, pdconv
+from tests.support.trials import start_process
+start_process(pytest.MonkeyPatch())
+def serve():
+    threading.main_thread().join()
+    print(all(c.native for c in pdconv.explain(pdconv.CPDC2d(2, 2), torch.ones(1, 2, 3, 3))))
+threading.Thread(target=serve).start()
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True
+    )
+    assert result.stdout.split() == ["True"], result.stderr
 
 
 def test_native_still_raises(kernels):
