@@ -16,6 +16,9 @@ constexpr Path kUntiledChannels = "untiled along channels";
 constexpr Path kUntiledChannelsDownward = "untiled along channels, down the rows";
 constexpr Path kUntiledColumns = "untiled along columns";
 
+// The statistics of several branches, from their input alone.
+constexpr Path kLags = "lags";
+
 // The dense stencil.
 constexpr Path kMatrixProduct = "matrix product";
 constexpr Path kWinograd = "winograd";

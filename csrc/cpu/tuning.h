@@ -51,6 +51,13 @@ constexpr Index kUntiledSharePixels = 4096;
 constexpr Index kMostUntiledPlanes = 64;
 constexpr Index kMostUntiledChannels = 2048;
 
+// The branches' statistics come from their input's lags if there are at most this many lags for
+// each tap that a branch reads, and if the rim has at most this share of the image's pixels.
+// Their tiles take this much of a pixel's channels, to keep reads contiguous. Adjusted.
+constexpr double kMostLagsPerTap = 1;
+constexpr double kMostRimShare = 0.2;
+constexpr Index kMostLagChannelBytes = 1024;
+
 // ---- Dense stencils
 
 // Winograd's transforms cost too much beside groups with fewer channels, a batch with fewer pixels,

@@ -19,6 +19,7 @@ from ..support.paths import watch_paths
 from ..support.strategies import TOLERANCE, laid_out
 
 PLANAR, INTERLEAVED = "planar", "channels_last"
+WITH_RADIAL = ("conv", "central", "angular", "radial")
 
 
 def depthwise(channels, kind=pdconv.CPDC2d, **options):
@@ -56,10 +57,12 @@ LAYERS = [
     (
         "moments",
         "tiled along channels",
-        depthwise(19, pdconv.DiffConv2d, norm=True),
+        depthwise(19, pdconv.DiffConv2d, norm=True, stride=2),
         (2, 19, 9, 35),
         PLANAR,
     ),
+    ("moments", "lags", depthwise(19, pdconv.DiffConv2d, norm=True), (2, 19, 19, 35), PLANAR),
+    ("moments", "lags", block(norm=True, branches=WITH_RADIAL), (2, 19, 47, 53), INTERLEAVED),
     (
         "moments",
         "tiled along columns",

@@ -1,6 +1,7 @@
 // The backward pass of the branches' statistics.
 
 #include "cpu/depthwise/filter_box.h"
+#include "cpu/depthwise/lag_moments.h"
 #include "cpu/depthwise/tiled_backward.h"
 #include "cpu/kernels.h"
 
@@ -140,6 +141,11 @@ Path moments_backward(int threads, const Stencil& stencil, const View& grad, con
       }
       if (grad_x) add_line(threads, line, tensors);
       return paths::kScaleAndShift;
+    }
+    if (const auto lags =
+            Lags::of(stencil, branches, x, vector_axis_for<R>(x, stencil, branches))) {
+      lag_moments_backward(threads, *lags, parameters, grad, line, tensors);
+      return paths::kLags;
     }
     Backward<R> backward(threads, stencil, parameters, tensors, static_cast<int>(branches));
     return backward.template run<StatisticsGradient<R>>(stencil, backward.vector_axis, x, outputs,

@@ -4,48 +4,13 @@
 #include "cpu/base/tile_access.h"
 #include "cpu/depthwise/directions.h"
 #include "cpu/depthwise/filter_box.h"
+#include "cpu/depthwise/lag_moments.h"
 #include "cpu/depthwise/parameters.h"
+#include "cpu/depthwise/spread.h"
 #include "cpu/kernels.h"
 
 namespace pdconv::cpu {
 namespace {
-
-// Each tile's values are centred on their own mean, and tiles merge in fp64 (Chan et al., 1979), so
-// a large mean cannot cancel the variance.
-struct Spread {
-  double count = 0;
-  double mean = 0;
-  double squares = 0;
-
-  void merge(const Spread& other) {
-    if (other.count == 0) return;
-    const double gap = other.mean - mean;
-    const double share = other.count / (count + other.count);
-    squares += other.squares + gap * gap * count * share;
-    mean += gap * share;
-    count += other.count;
-  }
-};
-
-template <class R>
-void merge_spread(const Bundle<R>& bundle, const Tile<R>& tile, const Box& box, Spread* spreads) {
-  const Runs runs = bundle.runs(box);
-  const bool planar = bundle.vector_axis == VectorAxis::kColumns;
-  const R count = static_cast<R>(box.pixels());
-  Vec<R> sums = {};
-  Vec<R> squares = {};
-  for (Index t = box.frames.begin; t < box.frames.end; ++t) {
-    sums += sum(runs, bundle.cursor(tile, t, box));
-  }
-  const Vec<R> mean = (planar ? splat(sum_lanes<R>(sums)) : sums) / count;
-  for (Index t = box.frames.begin; t < box.frames.end; ++t) {
-    squares += sum_of_squares(runs, bundle.cursor(tile, t, box), mean);
-  }
-  if (planar) squares = splat(sum_lanes<R>(squares));
-  for (int i = 0; i < bundle.channels; ++i) {
-    spreads[bundle.channel + i].merge({count, mean[i], squares[i]});
-  }
-}
 
 template <class R>
 Path moments(int threads, const Stencil& stencil, const View& x, const View& weight,
@@ -56,6 +21,12 @@ Path moments(int threads, const Stencil& stencil, const View& x, const View& wei
   const int branches = static_cast<int>(weight.size[0]);
   const Index channels = x.size[kChannel];
   const Index count = branches * channels;
+  if (const auto lags = Lags::of(stencil, branches, x, vector_axis)) {
+    lag_moments_forward(threads, *lags, x, parameters, result);
+    return paths::kLags;
+  }
+  // A plain batch norm's one weight can wait until the end.
+  const bool plain = is_point(stencil) && branches == 1;
   const Tiling tiling = output_tiling<R>(threads, stencil, x, vector_axis, branches);
   const std::vector<TapOrder> orders =
       branch_orders(stencil, branches, 1, slides_down(x, vector_axis, stencil));
@@ -70,6 +41,7 @@ Path moments(int threads, const Stencil& stencil, const View& x, const View& wei
       const Tile<R> in = input.read(reach.around(box, stencil.stride_y, stencil.stride_x),
                                     parameters.prologue(stencil));
       for_each_bundle<R>(vector_axis, box.channels, [&](const Bundle<R>& bundle) {
+        if (plain) return merge_spread(bundle, in, box, spreads.data() + part * count);
         const Tile<R> z = output.tile<R>(bundle.narrowed(box), vector_axis);
         for (int b = 0; b < branches; ++b) {
           const Taps<R> taps(stencil, orders[b], in, bundle, parameters.weights);
@@ -79,10 +51,11 @@ Path moments(int threads, const Stencil& stencil, const View& x, const View& wei
       });
     }
   });
+  merge_parts(spreads, count);
   for (Index i = 0; i < count; ++i) {
-    for (int part = 1; part < tiling.parts(); ++part) spreads[i].merge(spreads[part * count + i]);
-    result.at<R>()[i] = static_cast<R>(spreads[i].mean);
-    result.at<R>()[count + i] = static_cast<R>(spreads[i].squares / spreads[i].count);
+    const double w = plain ? weight.at<R>()[i] : 1;
+    result.at<R>()[i] = static_cast<R>(w * spreads[i].mean);
+    result.at<R>()[count + i] = static_cast<R>(w * w * spreads[i].squares / spreads[i].count);
   }
   return tiled_path(vector_axis);
 }

@@ -46,8 +46,14 @@ struct Bundle {
   // Adds sums that were kept by lane to per-channel totals, which are padded too.
   void add(Vec<R> sums, double* totals) const {
     if (vector_axis == VectorAxis::kColumns) return void(totals[channel] += sum_lanes<R>(sums));
-    PDCONV_UNROLL
-    for (int i = 0; i < kLanes<R>; ++i) totals[channel + i] += sums[i];
+    constexpr int kWide = kLanes<double>;
+    typename VectorOf<R, kWide>::type parts[kLanes<R> / kWide];
+    std::memcpy(parts, &sums, sizeof sums);
+    double* total = totals + channel;
+    for (const auto& part : parts) {
+      store(total, load(total) + __builtin_convertvector(part, Vec<double>));
+      total += kWide;
+    }
   }
 
   Box narrowed(Box box) const {
