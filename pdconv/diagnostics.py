@@ -40,6 +40,12 @@ def check() -> bool:
     return all(results)
 
 
+def cpu_multiplies_bf16() -> bool:
+    """Whether the CPU kernels multiply bf16 tensors in bf16, which is quicker than fp32."""
+    kernels = REGISTRY["cpu"]
+    return not isinstance(kernels, str) and kernels.multiplies_bf16
+
+
 def _check_device(device: torch.device) -> bool:
     kernels = REGISTRY[device.type]
     title = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
@@ -47,6 +53,9 @@ def _check_device(device: torch.device) -> bool:
         print(f"{title}: plain PyTorch, because {kernels}")
         return True
     print(f"{title}: {kernels.name}")
+    if device.type == "cpu":
+        narrow = ["bf16"] * kernels.multiplies_bf16 + ["8 bits"] * kernels.multiplies_int8
+        print(f"  multiplies in {', '.join(['fp32', *narrow])}")
     passed = True
     for operator, (make, shape) in _CASES.items():
         x = torch.empty(shape, device=device)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .dcr.norms import SyncNorm, norm_affine
 from .held import is_plain, is_plain_norm
-from .layers.folded import FoldedConv
+from .layers.folded import FoldedBlock, FoldedConv, FoldedStage
 from .replacing import folded_form, inherit, private_copy, replace_all
 from .synchronisation import without_pdconv
 from .torch_private import own_modules, shallow_copy
@@ -21,14 +21,21 @@ _NORM_STATE = (
 )
 
 
-def fold(model: nn.Module, fused: bool = False, *, merge_norms: bool = True) -> nn.Module:
+def fold(
+    model: nn.Module, fused: bool = False, *, merge_norms: bool = True, int8: bool = False
+) -> nn.Module:
     """A copy of `model` for inference, in which each of our layers is a plain convolution.
 
     With `fused`, the weights are folded but our kernels still run them. The norms inside our
     layers fold by their running statistics. With `merge_norms`, so does an eval-mode batch norm
     that follows a convolution in an `nn.Sequential`. Any module with a method `folded(fused)` takes
     part.
+
+    With `int8` too, a CPU multiplies in 8 bits where that pays, and keeps all else wide. Without
+    such instructions the copy runs unrounded. Any module with a method `use_int8()` takes part.
     """
+    if int8 and not fused:
+        raise ValueError("int8=True needs fused=True, as only pdconv's kernels multiply in 8 bits")
 
     def replacement(module: nn.Module) -> nn.Module:
         new = folded_form(module, fused)
@@ -40,7 +47,10 @@ def fold(model: nn.Module, fused: bool = False, *, merge_norms: bool = True) -> 
             if merge_norms and type(module).forward is nn.Sequential.forward:
                 _merge_norms(module)
             _localise_norms(module)
-    return model
+        for module in model.modules() if int8 else ():
+            _use_int8(module)
+    # Rounded products have no gradient, so weights that wanted one would keep them from running.
+    return model.requires_grad_(False) if int8 else model
 
 
 def merge_norm(
@@ -98,6 +108,13 @@ def _with_norm(layer: Any, norm: nn.Module) -> nn.Module | None:
     layer = private_copy(layer)
     absorb_norm(layer, norm)
     return layer
+
+
+def _use_int8(module: Any) -> None:
+    if hasattr(type(module), "use_int8"):
+        module.use_int8()
+    elif type(module) is nn.Sequential and any(isinstance(layer, FoldedBlock) for layer in module):
+        module.__class__ = FoldedStage
 
 
 def _localise_norms(module: nn.Module) -> None:

@@ -191,10 +191,13 @@ def dense_stencil(
     relu: bool = False,
     residual: Tensor | None = None,
     pool: bool = False,
+    narrow: bool = False,
 ) -> Tensor:
     """pool?(relu?(a convolution of relu?(input) + bias) + residual), over any list of taps.
 
     `weight` is (out, in, taps) and `taps` is from `make_stencil`. The pool is a 2x2 max-pool.
+    With `narrow`, a CPU rounds the input and the weights to 8 or 16 bits where that is quicker,
+    unless a gradient is due.
     """
     if not isinstance(taps, Stencil):
         raise TypeError(f"taps must come from make_stencil, not be a {type(taps).__name__}")
@@ -208,5 +211,6 @@ def dense_stencil(
     if residual is not None:
         residual = autocast(residual if input.dim() == rank else residual.unsqueeze(0))
     bias = None if bias is None else widened(bias)
-    y = dense(x, widened(weight), bias, taps, residual, Neighbours(relu_input, relu, pool))
+    neighbours = Neighbours(relu_input, relu, pool)
+    y = dense(x, widened(weight), bias, taps, residual, neighbours, narrow)
     return ranked_like(y, input)

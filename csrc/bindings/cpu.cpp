@@ -1,3 +1,5 @@
+#include <pybind11/stl.h>
+
 #include "casters.h"
 #include "cpu/kernels.h"
 #include "fold_casters.h"
@@ -15,8 +17,10 @@ void bind(pybind11::module_& module) {
   def("moments_backward", moments_backward);
   def("dense_forward", dense_forward);
   def("dense_backward", dense_backward);
+  def("narrow_dense_forward", narrow_dense_forward);
   def("block_forward", block_forward);
   def("block_backward", block_backward);
+  def("stage_forward", stage_forward);
   def("fold_forward", fold_forward);
   def("fold_backward", fold_backward);
   def("round_forward", round_forward);
@@ -26,6 +30,7 @@ void bind(pybind11::module_& module) {
   def("deform_backward", deform_backward);
   // Questions, not kernels.
   module.def("_multiplies_bf16", multiplies_bf16);
+  module.def("_multiplies_int8", multiplies_int8);
   module.def("_suits_winograd", suits_winograd);
 }
 

@@ -93,6 +93,13 @@ Tiling block_tiling(int threads, const Stencil& stencil, const View& x, Index ou
   return {x, {channels, bytes, Reach(stencil).halo()}, threads, cycles};
 }
 
+// How many of a box's pixels are copied at once. Interleaved ones go by bands, whose copies then
+// stay in the first cache. Planar ones need long runs.
+template <class R>
+Index copied_pixels(const View& view, const Box& box) {
+  return view.stride[kChannel] == 1 ? band_pixels<R>(view.size[kChannel]) : box.pixels();
+}
+
 }  // namespace
 
 Path block_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
@@ -124,13 +131,15 @@ Path block_forward(int threads, const Stencil& stencil, const View& x, const Vie
         // A tensor that cannot be read uncopied has just been copied.
         const bool reuse = !input.uncopied() && !affine && hidden.holds_box();
         const Tile<R> skip = reuse ? hidden.input() : input.read(box);
-        const Tile<R> result = output.open(box.with_channels(outputs));
-        for_each_band(box, band_pixels<R>(inputs), [&](const Box& band) {
-          if (shortcut) project<R>(operands.over_channels(skip, band), bypass, {result}, band);
-          project<R>(operands.over_channels(hidden.compute(band), band), mixer,
-                     {result, biases.data(), false, shortcut ? result : skip}, band);
+        for_each_band(box, copied_pixels<R>(out, box), [&](const Box& piece) {
+          const Tile<R> result = output.open(piece.with_channels(outputs));
+          for_each_band(piece, band_pixels<R>(inputs), [&](const Box& band) {
+            if (shortcut) project<R>(operands.over_channels(skip, band), bypass, {result}, band);
+            project<R>(operands.over_channels(hidden.compute(band), band), mixer,
+                       {result, biases.data(), false, shortcut ? result : skip}, band);
+          });
+          output.close();
         });
-        output.close();
       }
     });
     if (kIsNarrow<Operand>) return paths::kBFloat16Products;
@@ -168,17 +177,20 @@ Path block_backward(int threads, const Stencil& stencil, const View& grad, const
         prefetcher.plan(
             {hidden.reads(next), {grad, next.with_channels(outputs)}, {grad_hidden, next}});
         hidden.load(box);
-        const Tile<R> g = gradient.read(box.with_channels(outputs));
-        const Tile<R> result = output.open(box);
-        for_each_band(box, band_pixels<R>(inputs), [&](const Box& band) {
-          const Tile<R> h = hidden.compute(band);
-          project<R>(operands.over_channels(g, band), mixer, {result, nullptr, false, {}, h}, band);
-          if (sums) correlator.add(g, h, band, *sums);
-          if (grad_bias)
-            add_channel_sums(VectorAxis::kChannels, g, band.with_channels(outputs),
-                             totals.row(part, 0));
+        for_each_band(box, copied_pixels<R>(grad_hidden, box), [&](const Box& piece) {
+          const Tile<R> g = gradient.read(piece.with_channels(outputs));
+          const Tile<R> result = output.open(piece);
+          for_each_band(piece, band_pixels<R>(inputs), [&](const Box& band) {
+            const Tile<R> h = hidden.compute(band);
+            project<R>(operands.over_channels(g, band), mixer, {result, nullptr, false, {}, h},
+                       band);
+            if (sums) correlator.add(g, h, band, *sums);
+            if (grad_bias)
+              add_channel_sums(VectorAxis::kChannels, g, band.with_channels(outputs),
+                               totals.row(part, 0));
+          });
+          output.close();
         });
-        output.close();
       }
     });
     if (grad_pointwise) partials.write(grad_pointwise, 0, 1);

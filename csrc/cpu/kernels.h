@@ -2,6 +2,9 @@
 // Each returns the name of the path that it took.
 #pragma once
 
+#include <tuple>
+#include <vector>
+
 #include "cpu/paths.h"
 #include "deform.h"
 #include "fold.h"
@@ -33,6 +36,10 @@ Path dense_backward(int threads, const Stencil& stencil, const View& grad, const
                     const View& weight, bool relu_input, const View& relu_out, const View& winners,
                     const View& grad_x, const View& grad_weight, const View& grad_bias);
 
+Path narrow_dense_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
+                          const View& bias, const View& residual, bool relu_input, bool relu,
+                          bool pool, const View& out);
+
 Path block_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
                    const View& hidden_bias, const View& affine, const View& pointwise,
                    const View& shortcut, const View& bias, const View& out);
@@ -41,6 +48,12 @@ Path block_backward(int threads, const Stencil& stencil, const View& grad, const
                     const View& weight, const View& hidden_bias, const View& affine,
                     const View& pointwise, const View& grad_hidden, const View& grad_pointwise,
                     const View& grad_bias);
+
+// A block's stencil, weight, hidden bias, affine, pointwise layer, shortcut and bias.
+using BlockTensors = std::tuple<Stencil, View, View, View, View, View, View>;
+
+Path stage_forward(int threads, const std::vector<BlockTensors>& blocks, const View& x, bool pool,
+                   const View& out);
 
 Path fold_forward(int threads, const Fold& fold, bool apart, const Vector& out,
                   const Vector& out_bias, const Vector& used);
@@ -63,6 +76,9 @@ Path deform_backward(int threads, const Geometry& geometry, const View& grad, co
 
 // Whether the products of bf16 tensors are made in bf16 on this processor.
 bool multiplies_bf16();
+
+// Whether `stage_forward` runs on this processor.
+bool multiplies_int8();
 
 // Whether the dense kernels use Winograd's method for this layer, given enough pixels.
 bool suits_winograd(const Stencil& stencil, Index group_inputs, Index group_outputs);

@@ -31,6 +31,9 @@ constexpr Path kSampledFilter = "sampled filter";
 // The block, the dense stencil and deformable convolution, where their operands are narrow.
 constexpr Path kBFloat16Products = "bf16 products";
 
+// The stage and the dense stencil, for inference.
+constexpr Path kInt8Products = "8-bit products";
+
 // The fold of weights.
 constexpr Path kRowsOfTaps = "rows of taps";
 

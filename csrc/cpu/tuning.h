@@ -101,6 +101,10 @@ constexpr double kMostTilePixels = 1000;
 
 // A group with fewer channels saves nothing by pairing them. Estimated.
 constexpr Index kLeastPairedChannels = 3;
+// Bytes take a pass to find their scale, which a dense stencil with fewer taps does not repay.
+// Fewer channels would leave its products too shallow. Estimated.
+constexpr Index kLeastQuadTaps = 4;
+constexpr Index kLeastQuadChannels = 12;
 
 // ---- The block
 
@@ -108,8 +112,21 @@ constexpr Index kLeastPairedChannels = 3;
 // tile would be mostly halo. Adjusted.
 constexpr Index kMostBlockPixelBytes = 512;
 
+// ---- The stage
+
+// Its rings of rows take as much cache as this many tiles, since it has few others. But a strip
+// with fewer columns would be mostly halo. Estimated.
+constexpr Index kStageRingTiles = 2;
+constexpr Index kLeastStageColumns = 40;
+// Hidden values are made in pieces that stay in the first cache, if those have enough pixels to
+// amortise the weights. Estimated.
+constexpr Index kStagePieceBytes = 12 << 10;
+constexpr Index kLeastStagePiecePixels = 24;
+
 // ---- Deformable convolution
 
+// With pairs, the forward's vectors run along a group's outputs, so it needs this many. Estimated.
+constexpr Index kLeastPairedDeformOutputs = 8;
 // Output pixels for each thread between two barriers, if the batch has them. Estimated.
 constexpr Index kDeformForwardRoundPixels = 512;
 // Output pixels that share one packing of the weights, if the batch has them. Estimated.

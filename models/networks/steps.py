@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from pdconv.extending import (
     Countable,
     as_leaf,
+    child_of,
     conv_settings,
     is_plain_conv,
     merge_norm,
@@ -103,6 +104,7 @@ class Conv:
         relu_input: bool = False,
         relu: bool = False,
         norm: nn.BatchNorm2d | None = None,
+        narrow: bool = False,
     ) -> None:
         self.weights = weights
         self.bias = bias
@@ -110,6 +112,7 @@ class Conv:
         self.relu_input = relu_input
         self.relu = relu
         self.norm = norm
+        self.narrow = narrow
 
     @staticmethod
     def of(layer: nn.Conv2d, **options: Any) -> "Conv":
@@ -136,6 +139,7 @@ class Conv:
                 relu_input=self.relu_input,
                 relu=relu,
                 residual=total,
+                narrow=self.narrow,
             )
         assert total is not None
         return total
@@ -152,17 +156,24 @@ class Conv:
 
 
 class FusedConv(Countable):
+    int8 = False
+
     def __init__(self, conv: Conv) -> None:
         super().__init__()
         self.weights = nn.ParameterList([_owned(weight) for weight in conv.weights])
         self.bias = None if conv.bias is None else _owned(conv.bias)
         self.options = (conv.taps, conv.relu_input, conv.relu)
 
+    def use_int8(self) -> None:
+        self.int8 = True
+
     def _conv(self) -> Conv:
-        holder = self.weights
+        holder = child_of(self, "weights")
         refresh_weights(holder)
-        weights = [getattr(holder, str(i)) for i in range(len(holder))]  # indexing it is slower
-        return Conv(weights, self.bias, *self.options)
+        weights = [
+            parameter_of(holder, str(i)) for i in range(len(holder))
+        ]  # indexing it is slower
+        return Conv(weights, parameter_of(self, "bias"), *self.options, narrow=self.int8)
 
     def forward(self, *inputs: Tensor, residual: Tensor | None = None) -> Tensor:
         if isinstance(inputs[0], fx.Proxy):

@@ -61,6 +61,7 @@ def apply_stencil(
     groups: int,
     residual: Maybe = None,
     neighbours: Neighbours = NONE,
+    narrow: bool = False,
 ) -> Tensor:
     """Applies `weight`, (out, in / groups, taps) or flattened to rows of taps, as suits it."""
     if weight.dim() == 2:
@@ -68,7 +69,7 @@ def apply_stencil(
         if inputs == 1 and weight.shape[0] == groups:
             return _finish(depthwise(x, weight, bias, stencil), residual, neighbours)
         weight = weight.view(-1, inputs, weight.shape[1])
-    return dense(x, weight, bias, stencil, residual, neighbours)
+    return dense(x, weight, bias, stencil, residual, neighbours, narrow)
 
 
 def _finish(y: Tensor, residual: Maybe, neighbours: Neighbours) -> Tensor:

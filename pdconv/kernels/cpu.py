@@ -44,6 +44,7 @@ class CpuKernels(FrameByFrame):
         self._module_name = f"{__package__}._{instruction_set}"
         self._entries = vars(importlib.import_module(self._module_name))
         self.multiplies_bf16 = self._entries["_multiplies_bf16"]()
+        self.multiplies_int8 = self._entries["_multiplies_int8"]()
         self._only_vendor_has_bf16 = features.get("avx512_bf16", False) and not self.multiplies_bf16
 
     def run(self, entry: str, arguments: tuple[Any, ...]) -> str:

@@ -86,6 +86,9 @@ class Kernels:
     general_dense: bool
     # Whether a kernel must pass `ops.trials` on this machine before it is the default.
     on_trial = False
+    # `narrow_dense_forward` needs either of these, and `stage_forward` the second.
+    multiplies_bf16 = False
+    multiplies_int8 = False
 
     def run(self, entry: str, arguments: tuple[Any, ...]) -> str:
         raise NotImplementedError
@@ -194,6 +197,21 @@ class Kernels:
         """
 
     @entry_point
+    def narrow_dense_forward(
+        self,
+        stencil: Stencil,
+        x: Tensor,
+        weight: Tensor,
+        bias: Maybe,
+        residual: Maybe,
+        relu_input: bool,
+        relu: bool,
+        pool: bool,
+        out: Tensor,
+    ) -> None:
+        """`dense_forward` with no backward, which may round its factors to bf16 or to 8 bits."""
+
+    @entry_point
     def dense_backward(
         self,
         stencil: Stencil,
@@ -226,6 +244,15 @@ class Kernels:
 
         hidden is the depthwise stencil of x, with `affine`, plus `hidden_bias`. skip is
         shortcut @ x, or x itself, without `affine`. `pointwise` and `shortcut` are (O, C).
+        """
+
+    @entry_point
+    def stage_forward(
+        self, blocks: Sequence[tuple[Any, ...]], x: Tensor, pool: bool, out: Tensor
+    ) -> None:
+        """A max-pool if `pool`, then blocks, each as `block_forward`'s arguments but x and `out`.
+
+        Each pixel's hidden values, and each row of `pointwise`, are scaled to 8-bit integers.
         """
 
     @entry_point

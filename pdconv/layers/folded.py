@@ -1,6 +1,7 @@
 """Layers whose weights are folded, and that still run on our kernels."""
 
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,12 +10,14 @@ from torch import Tensor, fx, nn
 from ..counting import Countable
 from ..dcr.convolution import apply_stencil
 from ..dcr.inputs import pad_first, prepared_input, ranked_like
+from ..held import is_plain
 from ..kernels.interface import Maybe
 from ..ops.block import block
 from ..ops.dense import NONE
 from ..ops.pool import max_pool
+from ..ops.stage import stage
 from ..plan import Plan, image_plan
-from ..torch_private import parameter_of
+from ..torch_private import own_modules, parameter_of
 from .leaf import as_leaf
 from .stock import stock_block, stock_convolution, stock_epilogue
 
@@ -28,8 +31,12 @@ def _parameter(values: Maybe) -> nn.Parameter | None:
 class _Folded(Countable):
     _folds_away = (
         *_BLOCK_TENSORS,
-        *("plan", "in_channels", "groups", "residual", "neighbours", "downsample"),
+        *("plan", "in_channels", "groups", "residual", "neighbours", "downsample", "int8"),
     )
+    int8 = False
+
+    def use_int8(self) -> None:
+        self.int8 = True
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Ignores casts to 16 bits, after which a difference kernel would not sum to zero."""
@@ -62,7 +69,7 @@ class FoldedConv(_Folded):
         plan = self.plan
         weight = self.weight
         x = prepared_input(input, plan.rank, self.in_channels, weight, any_precision=True)
-        epilogue = (x if self.residual else None, self.neighbours)
+        epilogue = (x if self.residual else None, self.neighbours, self.int8)
         y = apply_stencil(
             pad_first(x, plan), weight, self.bias, plan.stencil, self.groups, *epilogue
         )
@@ -92,6 +99,8 @@ class FoldedBlock(_Folded):
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, fx.Proxy):
             return as_leaf(self, input)
+        if self.int8:
+            return _run_as_stage(input, [self])
         tensors = self._tensors()
         x = prepared_input(input, 4, tensors[0].shape[0], tensors[0], any_precision=True)
         arguments: Any = (max_pool(x) if self.downsample else x, *tensors, self.plan.stencil)
@@ -115,3 +124,36 @@ class FoldedBlock(_Folded):
             product(pointwise, bias),
             None if shortcut is None else product(shortcut, None),
         )
+
+
+class FoldedStage(nn.Sequential):
+    """An `nn.Sequential` in which 8-bit blocks that follow each other run in one call."""
+
+    @property
+    def _folds_away(self) -> tuple[str, ...]:
+        return tuple(own_modules(self))
+
+    def forward(self, input: Any) -> Any:
+        if isinstance(input, fx.Proxy):
+            return super().forward(input)
+        waiting: list[Any] = []
+        for layer in self:
+            joins = is_plain(layer, FoldedBlock.forward) and layer.int8
+            if waiting and (not joins or layer.downsample):
+                input = _run_as_stage(input, waiting)
+                waiting = []
+            if joins:
+                waiting.append(layer)
+            else:
+                input = layer(input)
+        return _run_as_stage(input, waiting) if waiting else input
+
+    def folded(self, fused: bool) -> nn.Module:
+        return self if fused else nn.Sequential(OrderedDict(own_modules(self)))
+
+
+def _run_as_stage(input: Tensor, blocks: Sequence[FoldedBlock]) -> Tensor:
+    tensors = [tensor for block in blocks for tensor in block._tensors()]
+    x = prepared_input(input, 4, tensors[0].shape[0], tensors[0], any_precision=True)
+    stencils = [block.plan.stencil for block in blocks]
+    return ranked_like(stage(x, tensors, stencils, blocks[0].downsample), input)

@@ -32,6 +32,10 @@ def no_autocast(x: Tensor) -> AbstractContextManager[object]:
     return torch.autocast(x.device.type, enabled=False) if autocasting(x) else nullcontext()
 
 
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and True in [x is not None and x.requires_grad for x in tensors]
+
+
 def widened(parameter: Tensor) -> Tensor:
     """A 16-bit parameter in fp32, and any other as it is."""
     return parameter.float() if parameter.dtype.itemsize < 4 else parameter

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..kernels.interface import Kernels, Maybe
 from ..stencil import Stencil
 from .call import Call, Incoming, Output, Results, stencil_refusal
-from .checks import check_parameters, check_tensor, checked_output_size, contiguous
+from .checks import check_parameters, check_tensor, checked_output_size, contiguous, needs_gradient
 from .layouts import layout_of
 from .pool import max_pool, pooled
 from .providers import lookup
@@ -40,18 +40,29 @@ def dense(
     stencil: Stencil,
     residual: Maybe = None,
     neighbours: Neighbours = NONE,
+    narrow: bool = False,
 ) -> Tensor:
-    """`weight` is (O, C / groups, K), which tells the groups."""
+    """`weight` is (O, C / groups, K), which tells the groups.
+
+    With `narrow`, the factors are rounded where that is quicker and no gradient is due.
+    """
     relu_input, relu, pool, channels_last = neighbours
     # The backward reads the ReLU's mask off its output, which the residual would hide.
     later = residual if relu and torch.is_grad_enabled() else None
     pools = pool and not relu and residual is None and _can_pool(x)
     added = residual if later is None else None
-    y = run(Dense(x, weight, bias, added, stencil, relu_input, relu, pools, channels_last))[0]
+    rounds = narrow and _has_narrow_products(x) and not needs_gradient(x, weight, bias, residual)
+    kind = NarrowDense if rounds else Dense
+    y = run(kind(x, weight, bias, added, stencil, relu_input, relu, pools, channels_last))[0]
     if later is not None:
         check_tensor("residual", later, y.shape, x, x.dtype)
         y = y + later
     return max_pool(y) if pool and not pools else y
+
+
+def _has_narrow_products(x: Tensor) -> bool:
+    kernels = lookup(x)
+    return not isinstance(kernels, str) and (kernels.multiplies_bf16 or kernels.multiplies_int8)
 
 
 def _can_pool(x: Tensor) -> bool:
@@ -170,3 +181,25 @@ class Dense(Call):
     def flops(self, output: Sequence[int]) -> int:
         pixels = self.x.shape[0] * prod(self.stencil.output_size(self.x.shape[2:]))
         return 2 * pixels * self.weight.numel()
+
+
+@register
+@dataclass(slots=True)
+class NarrowDense(Dense):
+    """For inference, so a pool keeps no winners."""
+
+    name = "narrow_dense"
+
+    def check(self) -> Sequence[Output]:
+        return Dense.check(self)[:1]
+
+    def beats_vendor(self, kernels: Kernels) -> bool:
+        return kernels.beats_vendor(Dense.name, self.x, self.weight, self.stencil)
+
+    def forward(self, kernels: Kernels, outputs: Sequence[Tensor]) -> str:
+        tensors = (self.x, self.weight.contiguous(), contiguous(self.bias), self.residual)
+        neighbours = (self.relu_input, self.relu, self.pool)
+        return kernels.narrow_dense_forward(self.stencil, *tensors, *neighbours, outputs[0])
+
+    def kept(self) -> int | None:
+        raise RuntimeError(f"{self.name} is for inference, and cannot be differentiated")

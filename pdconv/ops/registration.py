@@ -46,6 +46,11 @@ _SPELLINGS: dict[Any, Spelling] = {
     Sequence[float]: Spelling("float[]", decode=tuple),
     torch.dtype: Spelling("ScalarType"),
     Stencil: Spelling("str", lambda stencil: stencil.text, Stencil.parse),
+    Sequence[Stencil]: Spelling(
+        "str[]",
+        lambda stencils: [stencil.text for stencil in stencils],
+        lambda texts: tuple(map(Stencil.parse, texts)),
+    ),
     Geometry: Spelling("int[]", list, lambda numbers: Geometry(*numbers)),
 }
 

@@ -81,7 +81,7 @@ LAYERS = [
 ]
 DEFORMABLE = {"sampled product": "grouped", "sampled filter": "depthwise"}
 BIAS_ALONE, PLAIN_NORM = "channel sums", "scale and shift"
-BF16 = "bf16 products"
+BF16, INT8 = "bf16 products", "8-bit products"
 # Odd channels and rows leave a pair half empty.
 PAIRED = {
     "block": ("block", block()),
@@ -100,7 +100,7 @@ def taken(request, monkeypatch):
 
 def test_every_named_path_has_a_case():
     header = (Path(__file__).parents[2] / "csrc/cpu/paths.h").read_text()
-    covered = {case[1] for case in LAYERS} | {*DEFORMABLE, BIAS_ALONE, PLAIN_NORM, BF16}
+    covered = {case[1] for case in LAYERS} | {*DEFORMABLE, BIAS_ALONE, PLAIN_NORM, BF16, INT8}
     assert covered == set(re.findall(r'Path \w+ =\s+"(.+)"', header))
 
 
@@ -123,6 +123,16 @@ def test_bf16_is_multiplied_in_bf16_where_the_processor_can(taken, case, layout)
     assert (BF16 in paths) == REGISTRY["cpu"].multiplies_bf16
 
 
+@pytest.mark.parametrize(
+    ("operator", "make"), [("stage", block()), ("narrow_dense", dense(19, 24, stride=2))]
+)
+def test_folded_layers_multiply_in_8_bits_where_the_processor_can(taken, operator, make):
+    layer, x = randomised(make()), torch.randn(2, 19, 9, 35)
+    y = pdconv.fold(layer, fused=True, int8=True)(x)
+    assert (y - layer(x)).norm() < 0.04 * y.norm()
+    assert (INT8 in taken[f"{operator}_forward"]) == REGISTRY["cpu"].multiplies_int8
+
+
 # With four lanes, the matrix product wins.
 @pytest.mark.parametrize("taken", sorted({*instruction_sets()} - {"baseline"}), indirect=True)
 def test_few_channels_take_a_stride(taken):
@@ -137,6 +147,19 @@ def test_deformable_paths(taken, path):
     arguments = (*case.tensors(), case.window)
     deform_cases.assert_near(deform_cases.ours(*arguments), deform_cases.plain(*arguments))
     assert taken["deform_forward"] == taken["deform_backward"] == {path}
+
+
+@pytest.mark.parametrize("layout", deform_cases.LAYOUTS[:2])
+@pytest.mark.parametrize(
+    ("channels", "groups", "offset_groups"), [(6, 1, 1), (36, 2, 3), (150, 1, 1)]
+)
+def test_deformable_products_in_bf16(taken, layout, channels, groups, offset_groups):
+    case = deform_cases.Case(2, channels, 20, (9, 13), (3, 2), groups, offset_groups)
+    arguments = (*deform_cases.arranged(case, layout, torch.bfloat16), case.window)
+    expected = deform_cases.plain(*arguments)
+    deform_cases.assert_near(deform_cases.ours(*arguments), expected, TOLERANCE[torch.bfloat16])
+    paths = taken["deform_forward"] & taken["deform_backward"]
+    assert (BF16 in paths) == REGISTRY["cpu"].multiplies_bf16
 
 
 @pytest.mark.parametrize(("operator", "groups"), [("depthwise", 19), ("dense", 1)])

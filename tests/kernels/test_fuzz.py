@@ -223,6 +223,7 @@ def count_calls(kernels, monkeypatch):
         "block_backward",
     }
     calls = Counter({name: 0 for name in bound if hasattr(type(kernels), name) and name[0] != "_"})
+    del calls["stage_forward"], calls["narrow_dense_forward"]  # test_cpu_inference.py fuzzes these
     run = kernels.run
 
     def counted(entry, arguments):
@@ -261,5 +262,6 @@ def test_fuzz(provider, request, monkeypatch):
 
 
 def test_under_asan_and_ubsan():
-    selection = "(test_fuzz and not cuda and not asan) or (many_tiles and cpu)"
-    run_sanitized("tests/kernels/test_fuzz.py", "tests/layers/test_oracle.py", "-k", selection)
+    selection = "(test_fuzz and not cuda and not asan) or (many_tiles and cpu) or cpu_inference"
+    files = ["kernels/test_fuzz.py", "kernels/test_cpu_inference.py", "layers/test_oracle.py"]
+    run_sanitized(*[f"tests/{name}" for name in files], "-k", selection)

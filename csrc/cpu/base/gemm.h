@@ -13,7 +13,8 @@ struct Term {
 
 // C = relu?(bias + sum over terms of A[term.a:] B[term.b:]) + addend, with A rows x depth and B
 // depth x columns. Terms are how a convolution's taps, or a tile's rows, join one product.
-// Narrow operands count their depth and strides in words. Quads take one term.
+// Narrow operands count their depth and strides in words. Quads take the scales that follow
+// A and B themselves, whatever the terms.
 template <class R, class Operand = R>
 struct Product {
   Index rows = 0;

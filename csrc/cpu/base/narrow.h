@@ -45,7 +45,10 @@ bool multiplies_quads();
 // The largest integer on the left. AVX2 adds two products in 16 bits, and ARM takes both sides as
 // signed, so they have a bit less.
 constexpr float kLargestLeftByte = kVectorBytes == 64 ? 255 : 127;
-constexpr float kLargestRightByte = 127;
+// One short of what a byte holds, as keeping a sum may round a value up by a whole step.
+constexpr float kLargestRightByte = 126;
+// A deeper product could overflow its 32-bit sums.
+constexpr Index kMostQuadValues = 1 << 16;
 
 using Words = detail::Words;
 
@@ -100,8 +103,16 @@ PDCONV_INLINE Words pair_lanes(Vec<float> first, Vec<float> second) {
 #endif
 }
 
-// The nearest integers, in two's complement, as bytes.
-PDCONV_INLINE Words nearest_bytes(Vec<float> values) { return (Words)(values + 0x1.8p23f) & 0xff; }
+// Adding this leaves a small value's nearest integer in the last bits, in two's complement.
+constexpr float kIntegerRounder = 0x1.8p23f;
+
+PDCONV_INLINE Vec<float> nearest_integers(Vec<float> values) {
+  return values + kIntegerRounder - kIntegerRounder;
+}
+
+PDCONV_INLINE Words nearest_bytes(Vec<float> values) {
+  return (Words)(values + kIntegerRounder) & 0xff;
+}
 
 // Quads of neighbouring lanes, through all four vectors of bytes.
 PDCONV_INLINE Words quad_neighbours(const Words (&bytes)[4]) {
@@ -152,13 +163,21 @@ PDCONV_INLINE void round_keeping_sum(float* values, Index count, Index step, flo
   }
 }
 
-// Calls `body(R{}, Operand{})`, with pairs if they are wanted and this processor has them.
+// Calls `body(Pair{})` if pairs are wanted and this processor has them, and else `body(R{})`.
+template <class R, class Body>
+auto with_pairs_or(bool pairs, Body&& body) {
+  if constexpr (PDCONV_PAIRS && std::is_same_v<R, float>) {
+    if (pairs && multiplies_pairs()) return body(Pair{});
+  }
+  return body(R{});
+}
+
+// The same as `body(R{}, Operand{})`, with the type R in which `dtype` is summed.
 template <class Body>
 auto with_operand_type(DType dtype, bool pairs, Body&& body) {
-  if constexpr (PDCONV_PAIRS) {
-    if (pairs && dtype != DType::kFloat64 && multiplies_pairs()) return body(float{}, Pair{});
-  }
-  return with_real_type(dtype, [&](auto real) { return body(real, real); });
+  return with_real_type(dtype, [&](auto real) {
+    return with_pairs_or<decltype(real)>(pairs, [&](auto operand) { return body(real, operand); });
+  });
 }
 
 }  // namespace pdconv::cpu

@@ -1,5 +1,6 @@
 #include "cpu/base/operands.h"
 
+#include <cmath>
 #include <limits>
 
 namespace pdconv::cpu {
@@ -27,6 +28,7 @@ PDCONV_INLINE uint32_t largest_lane(typename VectorOf<uint32_t, Count>::type v) 
 
 // The least that a largest magnitude counts as, so that dividing by it cannot overflow.
 constexpr uint32_t kLeastMagnitude = 0x0d800000;  // 2^-100
+constexpr uint32_t kInfinityBits = 0x7f800000;
 
 // `values` are one vector of columns, as (row, matrix). They go to `column` of each matrix.
 [[maybe_unused]] void pack(float* values, Index rows, Index depth, const Matrices<Pair>& packed,
@@ -45,22 +47,33 @@ constexpr uint32_t kLeastMagnitude = 0x0d800000;  // 2^-100
   }
 }
 
-[[maybe_unused]] void pack(float* values, Index rows, Index, const Matrices<Quad>& packed,
+[[maybe_unused]] void pack(float* values, Index rows, Index depth, const Matrices<Quad>& packed,
                            Index column) {
   Words largest = Words{} + kLeastMagnitude;
-  for (Index r = 0; r < rows; ++r) largest = larger_magnitude(largest, load(values + r * L));
+  for (Index i = 0; i < rows * depth; ++i)
+    largest = larger_magnitude(largest, load(values + i * L));
   const V factor = kLargestRightByte / (V)largest;
+  V total = {};
   for (Index r = 0; r < rows; r += 4) {
-    Words quads = {};
-    PDCONV_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      if (r + i < rows) quads |= nearest_bytes(load(values + (r + i) * L) * factor) << 8 * i;
+    V lost[4] = {};  // by rounding, which the next matrix makes up
+    for (Index k = 0; k < depth; ++k) {
+      Words quads = {};
+      PDCONV_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if (r + i >= rows) break;
+        const V exact = load(values + ((r + i) * depth + k) * L) * factor + lost[i];
+        const V rounded = nearest_integers(exact);
+        lost[i] = exact - rounded;
+        total += rounded;
+        quads |= nearest_bytes(exact) << 8 * i;
+      }
+      store_words(packed.row(r / 4) + k * packed.matrix_size() + column, quads);
     }
-    store_words(packed.row(r / 4) + column, quads);
   }
-  // It takes over the left's constant, whose scale is then its largest value.
-  store_words(packed.row(packed.rows() - 1) + column,
-              (Words)((V)largest / (kLargestRightByte * kLargestLeftByte)));
+  Quad* const last = packed.row(packed.rows() - 1) + column;
+  // It takes over the left's constant, whose scale is then the value of its largest byte.
+  store_words(last, (Words)((V)largest / (kLargestRightByte * kLargestLeftByte)));
+  if (depth > 1) store_words(last + packed.matrix_size(), (Words)(total / factor));
 }
 
 // A pixel's channels, `Count` vectors at a time. The last turn has zeros past the channels.
@@ -92,6 +105,17 @@ class ChannelReader {
   Index last_;
   int lanes_[Count];
 };
+
+template <class Reader, class T>
+PDCONV_INLINE void store_quads(const Reader& reader, const T* pixel, V factor, V zero,
+                               Quad* target) {
+  reader.read(pixel, [&](Index c, const V(&values)[4]) PDCONV_INLINE_LAMBDA {
+    Words bytes[4];
+    PDCONV_UNROLL
+    for (int i = 0; i < 4; ++i) bytes[i] = nearest_bytes(values[i] * factor + zero);
+    store_words(target + c / 4, quad_neighbours(bytes));
+  });
+}
 
 // Both write up to a vector past the last pixel.
 template <bool Relu, class T>
@@ -125,16 +149,115 @@ void narrow_pixels(const T* source, Index step, Index pixels, Index channels, Qu
     float factors[L];
     store(factors, kLargestLeftByte / scales);
     for (int p = 0; p < count; ++p, source += step, target += pitch) {
-      const V factor = splat(factors[p]);
-      reader.read(source, [&](Index c, const V(&values)[4]) PDCONV_INLINE_LAMBDA {
-        Words bytes[4];
-        PDCONV_UNROLL
-        for (int i = 0; i < 4; ++i) bytes[i] = nearest_bytes(values[i] * factor);
-        store_words(target + c / 4, quad_neighbours(bytes));
-      });
+      store_quads(reader, source, splat(factors[p]), -V{}, target);
       target[pitch - 1].bits = tops[p];
     }
   }
+}
+
+// Calls `body(row, its first value or null, whether to rectify)` for each row of `box`. Only the
+// `columns` are inside the interleaved `view`.
+template <class Body>
+void for_each_row(const View& view, const Box& box, Range columns, const Prologue<float>& prologue,
+                  Body&& body) {
+  const Index length = view.size[kTime];
+  with_storage_type<float>(view.dtype, [&](auto element) {
+    using T = decltype(element);
+    for_each_band(box, 1, [&](const Box& row) {
+      const Index y = row.rows.begin;
+      Index t = row.frames.begin;
+      if (prologue.replicate_time) t = std::clamp<Index>(t, 0, length - 1);
+      const bool inside =
+          Range{0, length}.contains(t) && Range{0, view.size[kRow]}.contains(y) && !columns.empty();
+      const T* source =
+          inside ? view.at<T>(box.n, box.channels.begin, t, y, columns.begin) : nullptr;
+      prologue.relu ? body(row, source, std::true_type{}) : body(row, source, std::false_type{});
+    });
+  });
+}
+
+// Fills `words` from an interleaved view, by `narrow(source, pixels, rectify, target)` inside it
+// and `clear(first, end)` outside.
+template <class Operand, class Narrow, class Clear>
+void fill_rows(const View& view, const Prologue<float>& prologue, const Tile<Operand>& words,
+               Narrow&& narrow, Clear&& clear) {
+  const Range columns = words.box.columns.within(view.size[kColumn]);
+  for_each_row(view, words.box, columns, prologue, [&](const Box& row, auto* source, auto relu) {
+    Operand* const start = words.at(row);
+    if (!source) return clear(start, start + words.row);
+    Operand* const target = start + (columns.begin - row.columns.begin) * words.pixel;
+    clear(start, target);
+    narrow(source, columns.size(), relu, target);
+    clear(target + columns.size() * words.pixel, start + words.row);
+  });
+}
+
+// Both return the offset that they added to the values.
+[[maybe_unused]] float narrow_box(const View& view, const Prologue<float>& prologue,
+                                  const Tile<Pair>& words) {
+  const auto narrow = [&](auto* source, Index pixels, auto relu, Pair* target) {
+    narrow_pixels<relu>(source, view.stride[kColumn], pixels, words.box.channels.size(), target);
+  };
+  fill_rows(view, prologue, words, narrow,
+            [](Pair* first, Pair* end) { std::fill(first, end, Pair{}); });
+  return 0;
+}
+
+// The least and the greatest of zero and a box's values. The greatest is NaN if any is not finite.
+[[maybe_unused]] std::pair<float, float> extremes(const View& view, const Box& box,
+                                                  const Prologue<float>& prologue) {
+  const Range columns = box.columns.within(view.size[kColumn]);
+  V low = {};
+  V high = {};
+  Words largest = {};
+  for_each_row(view, box, columns, prologue, [&](const Box&, auto* source, auto relu) {
+    const ChannelReader<2, relu> reader(box.channels.size());
+    V row_low = low;
+    V row_high = high;
+    Words row_largest = largest;
+    for (Index x = source ? columns.size() : 0; x > 0; --x, source += view.stride[kColumn]) {
+      reader.read(source, [&](Index, const V(&values)[2]) PDCONV_INLINE_LAMBDA {
+        const V less = values[0] < values[1] ? values[0] : values[1];
+        const V more = values[0] > values[1] ? values[0] : values[1];
+        row_low = less < row_low ? less : row_low;
+        row_high = more > row_high ? more : row_high;
+        row_largest = larger_magnitude(row_largest, values[0] + values[1]);
+      });
+    }
+    low = row_low;
+    high = row_high;
+    largest = row_largest;
+  });
+  std::pair<float, float> found = {};
+  for (int i = 0; i < L; ++i)
+    found = {std::min(found.first, low[i]), std::max(found.second, high[i])};
+  if (largest_lane(largest) >= kInfinityBits)
+    found.second = std::numeric_limits<float>::quiet_NaN();
+  return found;
+}
+
+[[maybe_unused]] float narrow_box(const View& view, const Prologue<float>& prologue,
+                                  const Tile<Quad>& words) {
+  const auto [low, high] = extremes(view, words.box, prologue);
+  // A step is spared, so that zero can have a byte of its own.
+  const float factor = (kLargestLeftByte - 1) / (high - low + 0x1p-100f);
+  const float zero = std::ceil(-low * factor);
+  const Quad scale = {((Words)splat(kLargestLeftByte / factor))[0]};
+  const Quad zeros = {nearest_bytes(splat(zero))[0] * 0x01010101};
+  const Index pitch = words.pixel;
+  const auto narrow = [&](auto* source, Index pixels, auto relu, Quad* target) {
+    const ChannelReader<4, relu> reader(words.box.channels.size());
+    const Index step = view.stride[kColumn];
+    const V factors = splat(factor);
+    const V shifts = splat(zero);
+    for (; pixels > 0; --pixels, source += step, target += pitch)
+      store_quads(reader, source, factors, shifts, target);
+  };
+  fill_rows(view, prologue, words, narrow,
+            [&](Quad* first, Quad* end) { std::fill(first, end, zeros); });
+  // A product over taps reads its scales from the first row.
+  for (Index i = pitch - 1; i < words.row; i += pitch) words.data[i] = scale;
+  return zero / factor;
 }
 
 }  // namespace
@@ -184,37 +307,36 @@ Tile<Operand> Operands<R, Operand>::over_channels(const Tile<R>& tile, const Box
 template <class R, class Operand>
 Tile<Operand> Operands<R, Operand>::over_channels(const View& view, const Box& box,
                                                   const Prologue<R>& prologue) {
-  if (view.stride[kChannel] != 1) {
-    const Tile<R> tile = values_.packed_tile<R>(box);
-    load_tile(view, tile, prologue);
-    return over_channels(tile, box);
+  Tile<Operand> words = reserve(box);
+  if (view.stride[kChannel] == 1) {
+    offset_ = narrow_box(view, prologue, words);
+    return words;
   }
-  const Tile<Operand> words = reserve(box);
-  const Box inside = box.within(view);
-  const Index length = view.size[kTime];
-  for_each_band(box, 1, [&](const Box& row) {
-    Operand* start = words.at(row);
-    Operand* written = start;
-    const Index y = row.rows.begin;
-    Index t = row.frames.begin;
-    if (prologue.replicate_time) t = std::clamp<Index>(t, 0, length - 1);
-    if (Range{0, length}.contains(t) && inside.rows.contains(y) && !inside.columns.empty()) {
-      Operand* target = start + (inside.columns.begin - box.columns.begin) * words.pixel;
-      std::fill(start, target, Operand{});
-      with_storage_type<R>(view.dtype, [&](auto element) {
-        using T = decltype(element);
-        const T* source = view.at<T>(box.n, box.channels.begin, t, y, inside.columns.begin);
-        const auto narrow = [&](auto relu) {
-          narrow_pixels<relu>(source, view.stride[kColumn], inside.columns.size(),
-                              box.channels.size(), target);
-        };
-        prologue.relu ? narrow(std::true_type{}) : narrow(std::false_type{});
-      });
-      written = target + inside.columns.size() * words.pixel;
-    }
-    std::fill(written, start + words.row, Operand{});
-  });
+  const Tile<R> tile = values_.packed_tile<R>(box);
+  load_tile(view, tile, prologue);
+  const View copy = {
+      tile.data,
+      DType::kFloat32,
+      {1, box.channels.size(), box.frames.size(), box.rows.size(), box.columns.size()},
+      {0, 1, tile.frame, tile.row, tile.pixel}};
+  words.box = {0,
+               {0, copy.size[kChannel]},
+               {0, copy.size[kTime]},
+               {0, copy.size[kRow]},
+               {0, copy.size[kColumn]}};
+  offset_ = narrow_box(copy, {}, words);
+  words.box = box;
   return words;
+}
+
+template <class R, class Operand>
+const R* Operands<R, Operand>::bias_for(const Matrices<Operand>& weights, const R* bias) {
+  const R* totals =
+      reinterpret_cast<const R*>(weights.row(weights.rows() - 1) + weights.matrix_size());
+  R* const result = bias_.reserve<R>(weights.pitch());
+  for (Index c = 0; c < weights.columns(); c += L)
+    store(result + c, (bias ? load(bias + c) : V{}) - offset_ * load(totals + c));
+  return result;
 }
 
 template <class R, class Operand>
@@ -262,6 +384,7 @@ template class NarrowMatrices<Quad>;
 template Tile<Quad> Operands<float, Quad>::over_channels(const Tile<float>&, const Box&);
 template Tile<Quad> Operands<float, Quad>::over_channels(const View&, const Box&,
                                                          const Prologue<float>&);
+template const float* Operands<float, Quad>::bias_for(const Matrices<Quad>&, const float*);
 #endif
 
 }  // namespace pdconv::cpu

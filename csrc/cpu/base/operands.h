@@ -7,8 +7,9 @@
 
 namespace pdconv::cpu {
 
-// A parameter as `Matrices` lays it out, but with neighbouring rows sharing words. As pairs, the
-// matrices keep their sum, so a difference kernel's stays zero. As quads, there is one matrix.
+// A parameter as `Matrices` lays it out, but with neighbouring rows sharing words. The matrices
+// keep their sum, so a difference kernel's stays zero. As quads they share the first one's row of
+// scales, and in its place the second has each column's total.
 template <class Operand>
 class NarrowMatrices : public Matrices<Operand> {
  public:
@@ -31,8 +32,12 @@ class Operands {
   // Part of a tile, for a product over channels. Quads take no negative value.
   Tile<Operand> over_channels(const Tile<R>& tile, const Box& box);
 
-  // The same from a tensor, with a border of zeros. The prologue has no affine.
+  // The same from a tensor, with a border of zeros. The prologue has no affine. Quads then take
+  // any sign and share one scale, so that taps can be summed, but need `bias_for`.
   Tile<Operand> over_channels(const View& view, const Box& box, const Prologue<R>& prologue);
+
+  // `bias`, less what `weights` of several taps make of the byte that stands for zero.
+  const R* bias_for(const Matrices<Operand>& weights, const R* bias);
 
   // Whole rows of a tile, for a product over pixels. Every `nth` row of `box` is paired with the
   // one below, or with zeros at the end of `box`. With `nth` 2, the result has half the rows.
@@ -44,13 +49,18 @@ class Operands {
  private:
   Tile<Operand> reserve(const Box& box);
 
-  Scratch words_, values_;
+  Scratch words_, values_, bias_;
+  R offset_ = 0;  // that was added to the values
 };
 
 template <class R>
 class Operands<R, R> {
  public:
   Tile<R> over_channels(const Tile<R>& tile, const Box&) { return tile; }
+  Tile<R> over_rows(const Tile<R>& tile, const Box&, Index) { return tile; }
+  Tile<R> over_pixels(const Tile<R>& tile, const Box& band) {
+    return tile.part(band.with_channels(tile.box.channels));
+  }
 
   Tile<R> over_channels(const View& view, const Box& box, const Prologue<R>& prologue) {
     const Tile<R> tile = values_.packed_tile<R>(box);

@@ -155,7 +155,13 @@ void pool_tile(const Tile<R>& in, const Tile<R>& out, const View& winners) {
                           store(value, best, windows.count);
                           store_bytes<R>(winner, stride, index, windows.count);
                         };
-  for_each_window(in, out, winners, pick);
+  const auto largest = [](const auto& windows, R* value, uint8_t*, Index) PDCONV_INLINE_LAMBDA {
+    Vec<R> values[4];
+    windows.read(values);
+    const auto larger = [](Vec<R> a, Vec<R> b) { return a != a ? a : a > b ? a : b; };
+    store(value, larger(larger(values[0], values[1]), larger(values[2], values[3])), windows.count);
+  };
+  winners ? for_each_window(in, out, winners, pick) : for_each_window(in, out, winners, largest);
 }
 
 template <class R>

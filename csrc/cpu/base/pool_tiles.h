@@ -12,7 +12,7 @@ inline Box unpooled(Box box) {
   return box;
 }
 
-// Fills `out`, and its box of `winners`, from the tile `in`.
+// Fills `out`, and its box of `winners` if they are present, from the tile `in`.
 template <class R>
 void pool_tile(const Tile<R>& in, const Tile<R>& out, const View& winners);
 

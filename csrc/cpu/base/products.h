@@ -125,14 +125,10 @@ template <class R, class Operand>
 class BandCorrelator {
  public:
   void add(const Tile<R>& left, const Tile<R>& right, const Box& band, const Matrices<R>& sums) {
-    if constexpr (kIsNarrow<Operand>) {
-      const Tile<Operand> first = left_.over_pixels(left, band);
-      const Tile<Operand> second = right_.over_pixels(right, band);
-      correlate(first, first.data, second, second.data, 1, first.box.columns.size(), sums);
-    } else {
-      correlate(left, left.at(band), right, right.at(band), band.rows.size(), band.columns.size(),
-                sums);
-    }
+    const Tile<Operand> first = left_.over_pixels(left, band);
+    const Tile<Operand> second = right_.over_pixels(right, band);
+    correlate(first, first.data, second, second.data, first.box.rows.size(),
+              first.box.columns.size(), sums);
   }
 
  private:

@@ -7,9 +7,7 @@
 #include "cpu/base/parallel.h"
 
 namespace pdconv::cpu {
-namespace {
 
-// A tile's share of a core's second-level cache.
 Index tile_budget() {
   static const Index budget = [] {
     Index cache = 0;
@@ -21,8 +19,6 @@ Index tile_budget() {
   }();
   return budget;
 }
-
-}  // namespace
 
 Tiling::Tiling(const View& view, const TileShape& shape, int threads, double cycles)
     : parts_(useful_threads(threads, cycles)),

@@ -5,6 +5,9 @@
 
 namespace pdconv::cpu {
 
+// A tile's share of a core's second-level cache, in bytes.
+Index tile_budget();
+
 struct TileShape {
   Index channels = 1;     // the most in a tile
   Index pixel_bytes = 1;  // the cache that one pixel takes, over all of a kernel's buffers

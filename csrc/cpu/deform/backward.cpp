@@ -63,11 +63,13 @@ class Worker {
         dots_((keeps_ ? round * tiles_ : 1) * tile_dots_) {}
 
   // Takes `slabs`, counted within the group. With `resume`, adds to `grad_weight`.
+  template <class Operand>
   void run(const Range& images, Index group, const Range& slabs, const View& grad_weight,
            bool resume) {
+    SlabOperands<R, Operand> operands;
     for (Index slab = slabs.begin; slab < slabs.end; ++slab) {
       slab_.begin_slab(slabs_.channels(group * slabs_.per_group + slab), tensors_.weight,
-                       resume ? grad_weight : View{});
+                       resume ? grad_weight : View{}, operands);
       Index item = 0;
       for (Index image = images.begin; image < images.end; ++image) {
         slab_.begin_image(tensors_.x, image);
@@ -77,7 +79,7 @@ class Worker {
             locator_.locate(image, group, tile(t), slabs_.width, samples);
             std::fill_n(dots(item), tile_dots_, R{});
           }
-          slab_.add_tile(tensors_.grad, image, tile(t), samples, dots(item));
+          slab_.add_tile(tensors_.grad, image, tile(t), samples, dots(item), operands);
           if (!keeps_ && tensors_.wanted().dots) write_fields(image, group, t, dots(item));
         }
         slab_.end_image(tensors_.grad_x, image);
@@ -117,7 +119,7 @@ class Worker {
   Buffer<R> dots_;
 };
 
-template <class R>
+template <class R, class Operand>
 void backward(int threads, const DeformShape& shape, const Tensors& tensors) {
   const Grid grid = choose_grid(threads, shape, kLanes<R>);
   const Slabs<R> slabs(shape, grid.splits);
@@ -150,7 +152,7 @@ void backward(int threads, const DeformShape& shape, const Tensors& tensors) {
         if (!worker) worker.emplace(shape, tensors, slabs, round);
         for (Index group = groups.begin; group < groups.end; ++group) {
           const Range own = share_of(slabs.per_group, split, grid.splits);
-          if (run) worker->run(images, group, own, grad_weight, done > 0);
+          if (run) worker->template run<Operand>(images, group, own, grad_weight, done > 0);
           if (finish) worker->finish(images, group, &worker - split, split, grid.splits);
         }
       });
@@ -171,8 +173,10 @@ Path deform_backward(int threads, const Geometry& geometry, const View& grad, co
                      const View& grad_offset, const View& grad_mask, const View& grad_weight) {
   const DeformShape shape(geometry, x, offset, weight);
   const Tensors tensors{grad, x, offset, mask, weight, grad_x, grad_offset, grad_mask, grad_weight};
-  with_real_type(x.dtype, [&](auto real) { backward<decltype(real)>(threads, shape, tensors); });
-  return deform_path(shape);
+  return with_operand_type(x.dtype, wants_pairs(shape, x), [&](auto real, auto operand) {
+    backward<decltype(real), decltype(operand)>(threads, shape, tensors);
+    return kIsNarrow<decltype(operand)> ? paths::kBFloat16Products : deform_path(shape);
+  });
 }
 
 }  // namespace pdconv::cpu

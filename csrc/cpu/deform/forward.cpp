@@ -1,6 +1,7 @@
 // The threads copy a few images into cells together, and then share out their output pixels.
 
 #include "cpu/base/gemm.h"
+#include "cpu/base/operands.h"
 #include "cpu/deform/sampling.h"
 #include "cpu/kernels.h"
 
@@ -53,6 +54,11 @@ class Cells {
   Buffer<R> values_;
 };
 
+// Whether the weight's memory runs (channel, tap), and not (tap, channel).
+bool has_taps_inner(const DeformShape& shape, const View& weight) {
+  return shape.group_channels == 1 || weight.stride[kChannel] == shape.taps;
+}
+
 // Gathers columns with pixels along the vectors. The weight is then the product's left operand,
 // which needs no packing, and narrow groups or few outputs waste no lanes.
 template <class R>
@@ -63,7 +69,7 @@ class DenseTile {
         cells_(cells),
         weight_(weight),
         bias_(bias),
-        taps_inner_(shape.group_channels == 1 || weight.stride[kChannel] == shape.taps),
+        taps_inner_(has_taps_inner(shape, weight)),
         channel_step_(taps_inner_ ? shape.taps * kRowLength : kRowLength),
         tap_step_(taps_inner_ ? kRowLength : cells.slabs.width * kRowLength),
         columns_(cells.slabs.width * shape.taps * kRowLength),
@@ -137,6 +143,80 @@ class DenseTile {
   Buffer<Term> terms_;
 };
 
+// Gathers pairs of channels for each pixel, which as the product's left operand need no
+// transposing.
+template <class R>
+class PairedTile {
+ public:
+  PairedTile(const DeformShape& shape, const Cells<R>& cells, const Weights<Pair>& weights,
+             const View& bias)
+      : shape_(shape),
+        cells_(cells),
+        weights_(weights),
+        tap_step_(cells.slabs.width / 2),
+        pitch_(pitch_for<R>(shape.out_channels)),
+        bias_(Buffer<R>::zeros(pitch_)),
+        sums_(kTilePixels * pitch_),
+        columns_(kTilePixels * shape.taps * tap_step_),
+        terms_(shape.taps) {
+    if (bias) std::copy_n(bias.at<R>(), shape.out_channels, bias_.data());
+    for (int k = 0; k < shape.taps; ++k) terms_[k] = {k * tap_step_, k * weights.matrix_size()};
+  }
+
+  void add(const R* cells, const Range& slab, const TapSamples<R>* samples, Index pixels) {
+    gather(cells, slab.size(), samples, pixels);
+    for_each_weight_group(shape_, slab, [&](const Range& channels, const Range& outputs) {
+      const Index within = channels.begin % shape_.group_channels;
+      Product<R, Pair> product;
+      product.rows = pixels;
+      product.columns = outputs.size();
+      product.depth = channels.size() / 2;
+      product.a = &columns_[(channels.begin - slab.begin) / 2];
+      product.a_row = shape_.taps * tap_step_;
+      product.b = weights_.row(within / 2) + outputs.begin;
+      product.b_depth = weights_.pitch();
+      product.c = &sums_[outputs.begin];
+      product.c_row = pitch_;
+      product.terms = terms_.data();
+      product.term_count = shape_.taps;
+      if (within == 0) product.bias = &bias_[outputs.begin];
+      if (within > 0) product.add_to_c();
+      multiply(product);
+    });
+  }
+
+  Block<R> result() const { return {sums_.data(), pitch_, 1}; }
+
+ private:
+  static constexpr int L = kLanes<R>;
+
+  // A store may spill into the next tap's pairs, which are written later.
+  void gather(const R* cells, Index channels, const TapSamples<R>* samples, Index pixels) {
+    const Index right = cells_.pitch;
+    const Index down = right * shape_.cell_row();
+    const Index step = tap_step_;
+    const int taps = shape_.taps;
+    Pair* target = columns_.data();
+    for (Index p = 0; p < pixels; ++p) {
+      for (int k = 0; k < taps; ++k, target += step) {
+        const Corners<R> corners(samples[k], p, right, down);
+        for (Index c = 0; c < channels; c += 2 * L) {
+          const Vec<R> high = c + L < channels ? corners.value(cells + c + L) : Vec<R>{};
+          store_words(target + c / 2, pair_neighbours(corners.value(cells + c), high));
+        }
+      }
+    }
+  }
+
+  const DeformShape& shape_;
+  const Cells<R>& cells_;
+  const Weights<Pair>& weights_;
+  const Index tap_step_, pitch_;
+  Buffer<R> bias_, sums_;
+  Buffer<Pair> columns_;
+  Buffer<Term> terms_;
+};
+
 // Sums the taps in registers, with no columns.
 template <class R>
 class DepthwiseTile {
@@ -200,9 +280,9 @@ class DepthwiseTile {
   Buffer<R> sums_;
 };
 
-template <class R, class Tile>
+template <class R, class Tile, class Weight>
 void forward(int threads, const DeformShape& shape, const View& x, const View& offset,
-             const View& mask, const View& weight, const View& bias, const View& out) {
+             const View& mask, const Weight& weight, const View& bias, const View& out) {
   constexpr int L = kLanes<R>;
   const Index vectors = ceil_div(shape.pixels, L);  // in one output image
   const double cycles =
@@ -243,11 +323,23 @@ void forward(int threads, const DeformShape& shape, const View& x, const View& o
 Path deform_forward(int threads, const Geometry& geometry, const View& x, const View& offset,
                     const View& mask, const View& weight, const View& bias, const View& out) {
   const DeformShape shape(geometry, x, offset, weight);
-  return with_real_type(x.dtype, [&](auto real) {
+  return with_operand_type(x.dtype, wants_pairs(shape, x), [&](auto real, auto operand) {
     using R = decltype(real);
-    const auto run = shape.depthwise() ? forward<R, DepthwiseTile<R>> : forward<R, DenseTile<R>>;
-    run(threads, shape, x, offset, mask, weight, bias, out);
-    return deform_path(shape);
+    if constexpr (kIsNarrow<decltype(operand)>) {
+      const Index tap_stride = has_taps_inner(shape, weight) ? 1 : shape.group_channels;
+      const View flat = {weight.data,
+                         weight.dtype,
+                         {shape.out_channels, shape.group_channels, shape.taps, 1, 1},
+                         {weight.stride[0], weight.stride[kChannel], tap_stride}};
+      forward<R, PairedTile<R>>(threads, shape, x, offset, mask, Weights<Pair>(flat, 1, 0, threads),
+                                bias, out);
+      return paths::kBFloat16Products;
+    } else {
+      const auto run =
+          shape.depthwise() ? forward<R, DepthwiseTile<R>, View> : forward<R, DenseTile<R>, View>;
+      run(threads, shape, x, offset, mask, weight, bias, out);
+      return deform_path(shape);
+    }
   });
 }
 

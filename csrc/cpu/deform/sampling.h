@@ -25,6 +25,14 @@ inline Path deform_path(const DeformShape& shape) {
   return shape.depthwise() ? paths::kSampledFilter : paths::kSampledProduct;
 }
 
+// No pair may span two groups, of either kind.
+inline bool wants_pairs(const DeformShape& shape, const View& x) {
+  const bool even =
+      (shape.group_channels | shape.offset_group_channels | shape.group_out_channels) % 2 == 0;
+  return x.dtype == DType::kBFloat16 && even &&
+         shape.group_out_channels >= tuning::kLeastPairedDeformOutputs;
+}
+
 // Cuts each offset group's channels into slabs of whole vectors, but for its last.
 template <class R>
 struct Slabs {

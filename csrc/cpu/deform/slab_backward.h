@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/base/gemm.h"
+#include "cpu/base/operands.h"
 #include "cpu/deform/sampling.h"
 
 namespace pdconv::cpu {
@@ -32,6 +33,14 @@ struct Wanted {
   bool x, dots, weight;
 };
 
+// What the products of a slab read. It must not outlive its thread's turn, as no scratch may.
+template <class R, class Operand>
+struct SlabOperands {
+  Operands<R, Operand> for_weights, for_grads, for_grad_pixels, for_columns;
+  Tile<Operand> weights;             // (tap, output within its group, 1, channel)
+  Tile<Operand> grads, grad_pixels;  // for a product over outputs, and for one over pixels
+};
+
 // Holds a slab's weights, one image's cells, and the gradients of both, which all stay in cache.
 template <class R>
 class SlabBackward {
@@ -50,11 +59,16 @@ class SlabBackward {
         columns_(Buffer<R>::zeros(kTilePixels * pitch + L)) {}
 
   // The weight's gradient goes on from `partial`, or from zero if that is absent.
-  void begin_slab(const Range& slab, const View& weight, const View& partial) {
+  template <class Operand>
+  void begin_slab(const Range& slab, const View& weight, const View& partial,
+                  SlabOperands<R, Operand>& operands) {
     // Lanes past the slab's end are multiplied by zero, so they must hold nothing infinite.
     if (reads() && slab.size() != slab_.size()) zero(cells_, shape_.cells() * pitch_);
     slab_ = slab;
     if (wanted_.x || wanted_.dots) move_weights(read_span<R>, weight, weights_);
+    const Box all = {0, {0, pitch_}, {0, shape_.taps}, {0, shape_.group_out_channels}, {0, 1}};
+    operands.weights =
+        operands.for_weights.over_rows({weights_.data(), tap_size_, pitch_, pitch_, all}, all, 2);
     zero(grad_weights_, shape_.taps * tap_size_);
     if (partial) move_weights(read_span<R>, partial, grad_weights_);
   }
@@ -73,20 +87,26 @@ class SlabBackward {
   }
 
   // Adds to `dots`, which is (taps, kTilePixels, 4 corners).
+  template <class Operand>
   void add_tile(const View& grad, Index image, const Range& tile, const TapSamples<R>* samples,
-                R* dots) {
+                R* dots, SlabOperands<R, Operand>& operands) {
     const Index first = slab_.begin / shape_.group_channels * shape_.group_out_channels;
     const Index end = ceil_div(slab_.end, shape_.group_channels) * shape_.group_out_channels;
     read_span(grad, {image, first, end - first, tile.begin, tile.size()},
               Block<R>{grads_.data(), grad_pitch_, 1});
+    const Tile<R> grads = as_row(grads_, grad_pitch_, end - first, tile.size());
+    if (wanted_.x || wanted_.dots)
+      operands.grads = operands.for_grads.over_channels(grads, grads.box);
+    if (wanted_.weight)
+      operands.grad_pixels = operands.for_grad_pixels.over_pixels(grads, grads.box);
     for (int k = 0; k < shape_.taps; ++k, dots += 4 * kTilePixels) {
       if (shape_.depthwise()) {
         visit_tap<true>(k, samples[k], tile.size(), dots);
         continue;
       }
-      if (wanted_.x || wanted_.dots) multiply_tap(k, first, tile.size(), false);
+      if (wanted_.x || wanted_.dots) multiply_tap(k, first, tile.size(), false, operands);
       visit_tap<false>(k, samples[k], tile.size(), dots);
-      if (wanted_.weight) multiply_tap(k, first, tile.size(), true);
+      if (wanted_.weight) multiply_tap(k, first, tile.size(), true, operands);
     }
   }
 
@@ -96,6 +116,10 @@ class SlabBackward {
 
   bool reads() const { return wanted_.dots || wanted_.weight; }
   static void zero(const Buffer<R>& buffer, Index count) { std::fill_n(buffer.data(), count, R{}); }
+
+  static Tile<R> as_row(const Buffer<R>& buffer, Index pitch, Index channels, Index pixels) {
+    return {buffer.data(), 0, 0, pitch, {0, {0, channels}, {0, 1}, {0, 1}, {0, pixels}}};
+  }
 
   Index most_outputs() const {
     const Index groups = ceil_div(pitch_, shape_.group_channels) + 1;
@@ -125,27 +149,34 @@ class SlabBackward {
   }
 
   // Either columns = grads @ weights, or the weights' gradient += grads^T @ columns.
-  void multiply_tap(int tap, Index first_output, Index pixels, bool for_weights) {
+  template <class Operand>
+  void multiply_tap(int tap, Index first_output, Index pixels, bool for_weights,
+                    SlabOperands<R, Operand>& operands) {
+    const Tile<R> columns = as_row(columns_, pitch_, slab_.size(), pixels);
+    const Tile<Operand> right =
+        for_weights ? operands.for_columns.over_pixels(columns, columns.box) : operands.weights;
     for_each_weight_group(shape_, slab_, [&](const Range& channels, const Range& outputs) {
       const Index lane = channels.begin - slab_.begin;
-      Product<R> product;
+      const Index output = outputs.begin - first_output;
+      Product<R, Operand> product;
       product.columns = channels.size();
-      product.a = &grads_[outputs.begin - first_output];
-      product.b_depth = pitch_;
+      product.b_depth = right.pixel;
       product.c_row = pitch_;
       if (for_weights) {
         product.rows = outputs.size();
-        product.depth = pixels;
+        product.depth = right.box.columns.size();
+        product.a = operands.grad_pixels.data + output;
         product.a_row = 1;
-        product.a_depth = grad_pitch_;
-        product.b = &columns_[lane];
+        product.a_depth = operands.grad_pixels.pixel;
+        product.b = right.data + lane;
         product.c = &grad_weights_[tap * tap_size_ + lane];
         product.add_to_c();
       } else {
         product.rows = pixels;
-        product.depth = outputs.size();
-        product.a_row = grad_pitch_;
-        product.b = &weights_[tap * tap_size_ + lane];
+        product.depth = operands_for<Operand>(outputs.size());
+        product.a = operands.grads.data + operands_for<Operand>(output);
+        product.a_row = operands.grads.pixel;
+        product.b = right.at(tap, 0, 0) + lane;
         product.c = &columns_[lane];
       }
       multiply(product);

@@ -52,7 +52,7 @@ class Convolver {
         direction_(direction),
         source_(source),
         weights_(weights),
-        adjacent_(direction > 0 ? adjacent_taps(stencil) : 1) {}
+        adjacent_(direction > 0 && !kIsScaled<Operand> ? adjacent_taps(stencil) : 1) {}
 
   // `copies` are the frames whose results are added into the box's one frame.
   void run(const Tile<Operand>& in, const Epilogue<R>& epilogue, const Box& box, Range copies) {
@@ -101,8 +101,9 @@ class Convolver {
             column /= sx;
           }
         }
-        if (!Range{0, source_.size[kRow]}.contains(row)) continue;
-        if (!any_frame && !Range{0, source_.size[kTime]}.contains(frame)) continue;
+        const bool inside = Range{0, source_.size[kRow]}.contains(row) &&
+                            (any_frame || Range{0, source_.size[kTime]}.contains(frame));
+        if (!inside && !kIsScaled<Operand>) continue;  // whose zeros are not zero bytes
         terms_.push_back({in.at(frame, row, column) - in.data, k * weights_.matrix_size()});
       }
     }

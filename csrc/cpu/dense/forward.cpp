@@ -12,13 +12,13 @@ namespace {
 
 template <class R, class Operand>
 Path forward(int threads, const Stencil& stencil, const View& x, const View& weight,
-             const View& bias, const View& residual, bool relu_input, bool relu, const View& out,
-             const View& winners) {
+             const View& bias, const View& residual, bool relu_input, bool relu, bool pool,
+             const View& out, const View& winners) {
   const Weights<Operand> weights(weight, 1, 0, threads);
   const Matrices<R> biases(bias, 1, 0);
   const Index inputs = x.size[kChannel];
   const Index outputs = out.size[kChannel];
-  const auto square = winners || kIsNarrow<Operand>
+  const auto square = pool || kIsNarrow<Operand>
                           ? std::nullopt
                           : Square::over(stencil, 1, out, weight, inputs / weight.size[1]);
   const Matrices<R> transformed(square ? 16 : 0, weights.rows(), outputs);
@@ -27,7 +27,7 @@ Path forward(int threads, const Stencil& stencil, const View& x, const View& wei
   }
   const Index sy = stencil.stride_y;
   const Index sx = stencil.stride_x;
-  const double pooled_pixels = winners ? 4 : 1;
+  const double pooled_pixels = pool ? 4 : 1;
   const Tiling tiling = dense_tiling<R>(threads, stencil, out, x, weight,
                                         {pooled_pixels * sy * sx, pooled_pixels}, square);
   const Reach reach(stencil);
@@ -43,7 +43,7 @@ Path forward(int threads, const Stencil& stencil, const View& x, const View& wei
     if (square) winograd.emplace(*square, transformed, nullptr);
     Prefetcher prefetcher(inputs > outputs ? x : out);
     const auto reads = [&](const Box& box) {
-      return reach.around(winners  ? unpooled(box)
+      return reach.around(pool     ? unpooled(box)
                           : square ? square->covering(box)
                                    : box,
                           sy, sx)
@@ -58,9 +58,11 @@ Path forward(int threads, const Stencil& stencil, const View& x, const View& wei
       const Prologue<R> prologue{stencil.replicate_time, nullptr, nullptr, relu_input};
       const Tile<Operand> in = plain ? input.over_channels(plain_input.read(needed), needed)
                                      : input.over_channels(x, needed, prologue);
-      const Epilogue<R> epilogue{output.open(box), biases.data(), relu, addend.read(box)};
+      const R* start = biases.data();
+      if constexpr (kIsScaled<Operand>) start = input.bias_for(weights, start);
+      const Epilogue<R> epilogue{output.open(box), start, relu, addend.read(box)};
       const auto convolve_band = [&](const Box& band) {
-        if (!winners) return convolver.run(in, epilogue, band, band.frames);
+        if (!pool) return convolver.run(in, epilogue, band, band.frames);
         // In pieces that are still in the first cache when they are pooled.
         const Index length = band.columns.size();
         const Index pieces = ceil_div(length * outputs, tuning::kPooledPieceValues);
@@ -70,20 +72,51 @@ Path forward(int threads, const Stencil& stencil, const View& x, const View& wei
           piece.columns =
               overlap(band.columns, {band.columns.begin + i, band.columns.begin + i + step});
           const Tile<R> large = unpooled_output.tile<R>(unpooled(piece));
-          convolver.run(in, {large, biases.data()}, large.box, band.frames);
+          convolver.run(in, {large, start}, large.box, band.frames);
           pool_tile(large, epilogue.out.part(piece), winners);
         }
       };
       if constexpr (!kIsNarrow<Operand>) {
         if (winograd) winograd->run(in, box, epilogue);
       }
-      if (!winograd)
-        for_each_band(box, winners ? 1 : band_pixels<R>(inputs + outputs), convolve_band);
+      if (!winograd) for_each_band(box, pool ? 1 : band_pixels<R>(inputs + outputs), convolve_band);
       output.close();
     }
   });
+  if (kIsScaled<Operand>) return paths::kInt8Products;
   if (kIsNarrow<Operand>) return paths::kBFloat16Products;
   return square ? paths::kWinograd : paths::kMatrixProduct;
+}
+
+// Whether 8-bit products repay finding a scale. AVX2's save less than Winograd's method does.
+[[maybe_unused]] bool suits_quads(const Stencil& stencil, const View& x, const View& weight) {
+  const Index inputs = x.size[kChannel];
+  if (!multiplies_quads() || x.dtype == DType::kFloat64 || inputs != weight.size[1]) return false;
+  if (kVectorBytes == 32 && suits_winograd(stencil, inputs, weight.size[0])) return false;
+  return stencil.count >= tuning::kLeastQuadTaps && inputs >= tuning::kLeastQuadChannels &&
+         inputs * stencil.count <= kMostQuadValues;
+}
+
+// With `narrow`, the operands may be narrower than x. A pool's `winners` may be absent.
+Path choose(int threads, const Stencil& stencil, const View& x, const View& weight,
+            const View& bias, const View& residual, bool relu_input, bool relu, bool pool,
+            bool narrow, const View& out, const View& winners) {
+  if (!pool && few_channels_forward_wins(stencil, x, out, weight)) {
+    few_channels_forward(threads, stencil, x, weight, bias, residual, relu_input, relu, out);
+    return paths::kFewChannels;
+  }
+#if PDCONV_QUADS
+  if (narrow && suits_quads(stencil, x, weight)) {
+    return forward<float, Quad>(threads, stencil, x, weight, bias, residual, relu_input, relu, pool,
+                                out, winners);
+  }
+#endif
+  const bool pairs = (narrow || x.dtype == DType::kBFloat16) &&
+                     suits_pairs(weight.size[1], x.size[kChannel] / weight.size[1]);
+  return with_operand_type(x.dtype, pairs, [&](auto real, auto operand) {
+    return forward<decltype(real), decltype(operand)>(threads, stencil, x, weight, bias, residual,
+                                                      relu_input, relu, pool, out, winners);
+  });
 }
 
 }  // namespace
@@ -91,16 +124,14 @@ Path forward(int threads, const Stencil& stencil, const View& x, const View& wei
 Path dense_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
                    const View& bias, const View& residual, bool relu_input, bool relu,
                    const View& out, const View& winners) {
-  if (!winners && few_channels_forward_wins(stencil, x, out, weight)) {
-    few_channels_forward(threads, stencil, x, weight, bias, residual, relu_input, relu, out);
-    return paths::kFewChannels;
-  }
-  const bool pairs =
-      x.dtype == DType::kBFloat16 && suits_pairs(weight.size[1], x.size[kChannel] / weight.size[1]);
-  return with_operand_type(x.dtype, pairs, [&](auto real, auto operand) {
-    return forward<decltype(real), decltype(operand)>(threads, stencil, x, weight, bias, residual,
-                                                      relu_input, relu, out, winners);
-  });
+  return choose(threads, stencil, x, weight, bias, residual, relu_input, relu, bool(winners), false,
+                out, winners);
+}
+
+Path narrow_dense_forward(int threads, const Stencil& stencil, const View& x, const View& weight,
+                          const View& bias, const View& residual, bool relu_input, bool relu,
+                          bool pool, const View& out) {
+  return choose(threads, stencil, x, weight, bias, residual, relu_input, relu, pool, true, out, {});
 }
 
 bool multiplies_bf16() { return multiplies_pairs(); }
