@@ -52,6 +52,13 @@ constexpr Index kMostQuadValues = 1 << 16;
 
 using Words = detail::Words;
 
+// An instruction on three vector registers, by its encoding. The assembler refuses these by name
+// unless the whole file is built for processors that have them.
+#define PDCONV_ARM_INSTRUCTION(encoding)                                              \
+  ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27," \
+  "28,29,30,31\n.set .Lnumber_v\\n, \\n\n.endr\n"                                     \
+  ".inst " #encoding " | .Lnumber_%0 | (.Lnumber_%1 << 5) | (.Lnumber_%2 << 16)"
+
 // `sum` plus each lane's dot product. For quads, its lanes are 32-bit integers.
 template <class Operand, class V>
 PDCONV_INLINE V multiply_add(V sum, V left, V right) {
@@ -61,7 +68,7 @@ PDCONV_INLINE V multiply_add(V sum, V left, V right) {
 #if defined(__AVX512F__)
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
 #elif defined(__aarch64__)
-    asm(".arch_extension bf16\n\tbfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(left), "w"(right));
+    asm(PDCONV_ARM_INSTRUCTION(0x6e40fc00) : "+w"(sum) : "w"(left), "w"(right));  // BFDOT
 #endif
   } else {
 #if defined(__AVX512F__)
@@ -71,9 +78,7 @@ PDCONV_INLINE V multiply_add(V sum, V left, V right) {
     sum = (V)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16(halves, _mm256_set1_epi16(1)));
     keep_in_register(sum);
 #elif defined(__aarch64__)
-    asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
-        : "+w"(sum)
-        : "w"(left), "w"(right));
+    asm(PDCONV_ARM_INSTRUCTION(0x4e809400) : "+w"(sum) : "w"(left), "w"(right));  // SDOT
 #endif
   }
   return sum;
