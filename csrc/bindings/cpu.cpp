@@ -32,6 +32,7 @@ void bind(pybind11::module_& module) {
   module.def("_multiplies_bf16", multiplies_bf16);
   module.def("_multiplies_int8", multiplies_int8);
   module.def("_suits_winograd", suits_winograd);
+  module.def("_suits_wide_winograd", suits_wide_winograd);
 }
 
 }  // namespace

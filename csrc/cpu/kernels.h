@@ -83,4 +83,8 @@ bool multiplies_int8();
 // Whether the dense kernels use Winograd's method for this layer, given enough pixels.
 bool suits_winograd(const Stencil& stencil, Index group_inputs, Index group_outputs);
 
+// Whether both passes of an ungrouped layer take the wide form of that method on these images.
+bool suits_wide_winograd(const Stencil& stencil, Index images, Index rows, Index columns,
+                         Index inputs, Index outputs);
+
 }  // namespace pdconv::cpu

@@ -22,6 +22,8 @@ constexpr Path kLags = "lags";
 // The dense stencil.
 constexpr Path kMatrixProduct = "matrix product";
 constexpr Path kWinograd = "winograd";
+constexpr Path kLargeCells = "winograd in large cells";
+constexpr Path kWideWinograd = "wide winograd";
 constexpr Path kFewChannels = "few channels";
 
 // Deformable convolution: dense or grouped, and depthwise.

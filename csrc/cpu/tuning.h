@@ -65,8 +65,23 @@ constexpr Index kMostLagChannelBytes = 1024;
 constexpr Index kLeastWinogradChannels = 16;
 constexpr Index kLeastWinogradPixels = 256;
 constexpr double kLeastWinogradFill = 0.75;
-// Cells that are transformed at once, and stay in cache for their 16 products. Estimated.
+// Cells of 4x4 need this many channels on the narrower side of a group, this many pixels for each
+// of those, and this fill. Their tiles are this many times as large, to hold more cells. Adjusted.
+constexpr Index kLeastLargeCellChannels = 32;
+constexpr Index kLargeCellPixelsPerChannel = 16;
+constexpr double kLeastLargeCellFill = 0.7;
+constexpr double kLargeCellTiles = 2;
+// Cells that are transformed at once, and stay in cache for their products. Estimated.
 constexpr int kMostWinogradCells = 48;
+// From this many inputs times outputs on, weights are transformed a block at a time, if the
+// narrower side has this many values. A block has this much of each side's channels, and serves
+// about this many cells. A lower fill will do, as the other paths are slow there. Adjusted.
+constexpr Index kLeastWidePairs = 160 * 160;
+constexpr Index kLeastWidePairsOnFewPixels = 96 * 96;
+constexpr Index kLeastWideValues = 24 << 10;
+constexpr Index kMostWidePanelBytes = 256;
+constexpr Index kWideRoundCells = 128;
+constexpr double kLeastWideFill = 0.5;
 // The most planes in a tile of the few-channels path. Wider layers take several turns. Estimated.
 constexpr Index kMostFewChannelsPlanes = 16;
 // A product takes enough pixels to amortise its weights, and few enough to stay in the first cache.

@@ -17,13 +17,14 @@ from .interface import Kernels
 # Where PyTorch's convolution, oneDNN, takes over. All are estimates from the reasons given, with no
 # measurement of each on record. csrc/cpu/tuning.h has the thresholds among our own paths.
 
-# Past this many weights they outgrow the cache, and oneDNN's blocking wins.
+# Past this many weights they outgrow the cache, and oneDNN's blocking wins. Winograd's wide form
+# has blocks too.
 _MOST_WEIGHTS = 1 << 20
 # From the span of the networks' widest dilated sum on, a wide tile is mostly halo.
 _LEAST_FAR_SPAN = 25
 _MOST_FAR_WEIGHTS = 100 << 10
 # Where only oneDNN multiplies in bf16, it is twice as fast on wide images as we are in fp32.
-_MOST_BF16_WEIGHTS = {"dense": 30 << 10, "block": 90 << 10}
+_MOST_BF16_WEIGHTS = {"dense": 30 << 10, "pooled dense": 30 << 10, "block": 90 << 10}
 _LEAST_WIDE_CHANNELS = 24
 # Winograd's saving makes up for that a while longer, though not for AMX.
 _MOST_WINOGRAD_BF16_WEIGHTS = 100 << 10
@@ -53,10 +54,20 @@ class CpuKernels(FrameByFrame):
     def suits_winograd(self, stencil: Stencil, inputs: int, outputs: int) -> bool:
         return _suits_winograd(self._module_name, stencil.text, inputs, outputs)
 
+    def _suits_wide_winograd(self, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
+        """Asked only where it changes the choice. torch.compile must not read the image's size."""
+        if weight.numel() <= _MOST_FAR_WEIGHTS or x.dim() != 4 or torch.compiler.is_compiling():
+            return False
+        images, inputs, rows, columns = x.shape
+        sizes = (images, rows, columns, inputs, weight.shape[0])
+        return inputs == weight.shape[1] and self._entries["_suits_wide_winograd"](stencil, *sizes)
+
     def beats_vendor(self, operator: str, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
         outputs, inputs = weight.shape[:2]
         if operator == "block" and max(outputs, inputs) <= _MOST_FEW_CHANNELS:
             return not torch.compiler.is_dynamo_compiling() and x.numel() <= _MOST_SMALL_ELEMENTS
+        if operator == "dense" and self._suits_wide_winograd(x, weight, stencil):
+            return not (self._vendor_has_amx and x.dtype == torch.bfloat16)
         wide = inputs == x.shape[1] and min(outputs, inputs) >= _LEAST_WIDE_CHANNELS
         wide = wide and not (stencil.span > _MOST_UNDILATED_SPAN and weight.requires_grad)
         if not (wide and self._only_vendor_has_bf16 and x.dtype == torch.bfloat16 and x.dim() == 4):

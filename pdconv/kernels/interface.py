@@ -104,7 +104,7 @@ class Kernels:
         return None
 
     def beats_vendor(self, operator: str, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
-        """A fixed rule for whether "dense" or "block" outruns PyTorch's convolutions.
+        """A fixed rule for whether "dense", "pooled dense" or "block" outruns PyTorch.
 
         A block's `weight` is its pointwise layer's.
         """

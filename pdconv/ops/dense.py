@@ -121,7 +121,8 @@ class Dense(Call):
         return f"on {self.x.device.type}, the dense kernels take neither strides nor groups"
 
     def beats_vendor(self, kernels: Kernels) -> bool:
-        return kernels.beats_vendor(self.name, self.x, self.weight, self.stencil)
+        operator = "pooled dense" if self.pool else self.name
+        return kernels.beats_vendor(operator, self.x, self.weight, self.stencil)
 
     def forward(self, kernels: Kernels, outputs: Sequence[Tensor]) -> str:
         return kernels.dense_forward(

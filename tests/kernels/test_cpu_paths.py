@@ -73,6 +73,8 @@ LAYERS = [
     ("fold", "rows of taps", dense(14, 19), (2, 14, 3, 5), PLANAR),
     ("dense", "matrix product", dense(14, 19), (2, 14, 9, 35), INTERLEAVED),
     ("dense", "winograd", dense(17, 19), (2, 17, 9, 35), PLANAR),
+    ("dense", "winograd in large cells", dense(33, 35), (2, 33, 11, 35), PLANAR),
+    ("dense", "wide winograd", dense(161, 163), (3, 161, 7, 11), INTERLEAVED),
     ("dense", "few channels", dense(7, 1), (2, 7, 19, 35), PLANAR),
     ("block", "untiled along channels", block(), (2, 19, 9, 35), INTERLEAVED),
     ("block", "tiled along channels", block(), (2, 19, 9, 35), PLANAR),

@@ -7,55 +7,12 @@
 #include "cpu/base/tile_access.h"
 #include "cpu/dense/convolver.h"
 #include "cpu/dense/few_channels.h"
+#include "cpu/dense/gradient_loader.h"
+#include "cpu/dense/wide_winograd.h"
 #include "cpu/kernels.h"
 
 namespace pdconv::cpu {
 namespace {
-
-// Loads the gradient of the convolution itself: from before the ReLU or the pool.
-template <class R>
-class GradientLoader {
- public:
-  GradientLoader(const View& grad, const View& relu_out, const View& winners)
-      : grad_(grad), winners_(winners), pooled_(grad), relu_out_(relu_out) {}
-
-  Tile<R> load(const Box& box) {
-    if (winners_) {
-      const Box windows = pooled(box);
-      const Box inside = windows.within(grad_);
-      const Tile<R> tile = scratch_.tile<R>(unpooled(windows));
-      if (inside.pixels() != windows.pixels()) clear_tile(tile);
-      if (!inside.empty()) unpool_tile(pooled_.read(inside), winners_, tile);
-      return tile;
-    }
-    const Tile<R> tile = scratch_.tile<R>(box);
-    load_tile(grad_, tile);
-    const Box inside = box.within(grad_);
-    if (inside.empty()) return tile;
-    if (const Tile<R> gate = relu_out_.read(inside)) apply_gate(tile, gate);
-    return tile;
-  }
-
- private:
-  static void apply_gate(const Tile<R> tile, const Tile<R> gate) {
-    const Box& box = gate.box;
-    const Index channels = box.channels.size();
-    for_each_band(box, 1, [&](const Box& row) {
-      R* value = tile.at(row);
-      const R* out = gate.at(row);
-      for (Index x = box.columns.size(); x > 0; --x, value += tile.pixel, out += gate.pixel) {
-        for (Index c = 0; c < channels; c += kLanes<R>) {
-          const int lanes = static_cast<int>(std::min<Index>(kLanes<R>, channels - c));
-          store(value + c, relu_gradient(cpu::load(value + c), cpu::load(out + c, lanes)));
-        }
-      }
-    });
-  }
-
-  const View &grad_, &winners_;
-  TileAccess<R> pooled_, relu_out_;
-  Scratch scratch_;
-};
 
 // Adds what the inputs in a band give each tap's gradient.
 template <class R, class Operand>
@@ -143,19 +100,20 @@ void for_each_even_band(const Box& box, Index pixels, Body&& body) {
   });
 }
 
-// One tile of the output's gradient, with its halo, serves all three gradients.
+// One tile of the output's gradient, with its halo, serves all three gradients. Null if the results
+// of Winograd's cells of `side` are void.
 template <class R, class Operand>
 Path backward(int threads, const Stencil& stencil, const View& grad, const View& x,
               const View& weight, bool relu_input, const View& relu_out, const View& winners,
-              const View& grad_x, const View& grad_weight, const View& grad_bias) {
+              const View& grad_x, const View& grad_weight, const View& grad_bias, int side = 2) {
   const Index inputs = x.size[kChannel];
   const Index outputs = grad.size[kChannel];
   const Weights<Operand> weights(grad_x ? weight : View{}, 0, 1, threads);
   const View unpooled_outputs = output_shape(stencil, x);
   const auto square = kIsNarrow<Operand>
                           ? std::nullopt
-                          : Square::over(stencil, -1, x, weight, inputs / weight.size[1]);
-  const Matrices<R> transformed(square && grad_x ? 16 : 0, outputs, weight.size[1]);
+                          : Square::over(stencil, -1, x, weight, inputs / weight.size[1], side);
+  const Matrices<R> transformed(square && grad_x ? square->points() : 0, outputs, weight.size[1]);
   if constexpr (!kIsNarrow<Operand>) {
     if (square && grad_x) transform_weights(*square, weights, transformed, threads);
   }
@@ -167,6 +125,7 @@ Path backward(int threads, const Stencil& stencil, const View& grad, const View&
                                     outputs);
   PartialChannelSums totals(tiling.parts(), 1, outputs);
   const Reach reach(stencil);
+  std::atomic<bool> valid = true;
   parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
     GradientLoader<R> loader(grad, relu_out, winners);
     Operands<R, Operand> operands;
@@ -223,12 +182,13 @@ Path backward(int threads, const Stencil& stencil, const View& grad, const View&
       if (grad_bias)
         add_channel_sums(VectorAxis::kChannels, g, box.with_channels(outputs), totals.row(part, 0));
     }
-    if (winograd) winograd->finish();
+    if (winograd && !winograd->finish()) valid = false;
   });
+  if (!valid) return nullptr;
   if (grad_weight) partials.write(grad_weight, 1, 0);
   if (grad_bias) totals.write(0, outputs, grad_bias.at<R>());
   if (kIsNarrow<Operand>) return paths::kBFloat16Products;
-  return square ? paths::kWinograd : paths::kMatrixProduct;
+  return square ? winograd_path(*square) : paths::kMatrixProduct;
 }
 
 // The bias's gradient alone, as that of a 1x1 whose input has the shape of the outputs.
@@ -262,6 +222,16 @@ Path dense_backward(int threads, const Stencil& stencil, const View& grad, const
       few_channels_backward(threads, stencil, grad, x, weight, relu_input, relu_out, grad_x,
                             grad_weight, bias_here);
       return paths::kFewChannels;
+    }
+    if (const auto large = Square::over(stencil, -1, x, weight, groups, 4)) {
+      if (winners || !large->wide) {
+        const Path path = backward<R, R>(threads, stencil, grad, x, weight, relu_input, relu_out,
+                                         winners, grad_x, grad_weight, bias_here, 4);
+        if (path) return path;
+      } else if (wide_backward(threads, stencil, *large, grad, x, weight, relu_input, relu_out,
+                               grad_x, grad_weight, bias_here)) {
+        return paths::kWideWinograd;
+      }
     }
     return backward<R, decltype(operand)>(threads, stencil, grad, x, weight, relu_input, relu_out,
                                           winners, grad_x, grad_weight, bias_here);

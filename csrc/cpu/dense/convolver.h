@@ -20,8 +20,9 @@ Tiling dense_tiling(int threads, const Stencil& stencil, const View& domain, con
   const Index groups = inputs / weight.size[1];
   const double values = pixels.first * pitch_for<R>(inputs) + pixels.second * pitch_for<R>(outputs);
   const double products = inputs * stencil.count * ceil_div(outputs / groups, kLanes<R>);
+  const double tiles = square && square->side == 4 ? tuning::kLargeCellTiles : 1;
   return {domain,
-          {channels, static_cast<Index>(values * sizeof(R)), Reach(stencil).halo(),
+          {channels, static_cast<Index>(values * sizeof(R) / tiles), Reach(stencil).halo(),
            square ? square->period() : Tap{1, 1, 1}},
           threads,
           elements(domain) / channels * (pixels.second * products / 2 + 8)};

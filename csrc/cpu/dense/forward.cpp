@@ -5,23 +5,22 @@
 #include "cpu/base/tile_access.h"
 #include "cpu/dense/convolver.h"
 #include "cpu/dense/few_channels.h"
+#include "cpu/dense/wide_winograd.h"
 #include "cpu/kernels.h"
 
 namespace pdconv::cpu {
 namespace {
 
+// Null if `square` is given and its results are void.
 template <class R, class Operand>
 Path forward(int threads, const Stencil& stencil, const View& x, const View& weight,
              const View& bias, const View& residual, bool relu_input, bool relu, bool pool,
-             const View& out, const View& winners) {
+             const View& out, const View& winners, const std::optional<Square>& square = {}) {
   const Weights<Operand> weights(weight, 1, 0, threads);
   const Matrices<R> biases(bias, 1, 0);
   const Index inputs = x.size[kChannel];
   const Index outputs = out.size[kChannel];
-  const auto square = pool || kIsNarrow<Operand>
-                          ? std::nullopt
-                          : Square::over(stencil, 1, out, weight, inputs / weight.size[1]);
-  const Matrices<R> transformed(square ? 16 : 0, weights.rows(), outputs);
+  const Matrices<R> transformed(square ? square->points() : 0, weights.rows(), outputs);
   if constexpr (!kIsNarrow<Operand>) {
     if (square) transform_weights(*square, weights, transformed, threads);
   }
@@ -31,6 +30,7 @@ Path forward(int threads, const Stencil& stencil, const View& x, const View& wei
   const Tiling tiling = dense_tiling<R>(threads, stencil, out, x, weight,
                                         {pooled_pixels * sy * sx, pooled_pixels}, square);
   const Reach reach(stencil);
+  std::atomic<bool> valid = true;
 
   parallel_claims(tiling.parts(), tiling.size(), [&](auto&& take) {
     Scratch unpooled_output;
@@ -82,10 +82,12 @@ Path forward(int threads, const Stencil& stencil, const View& x, const View& wei
       if (!winograd) for_each_band(box, pool ? 1 : band_pixels<R>(inputs + outputs), convolve_band);
       output.close();
     }
+    if (winograd && !winograd->finish()) valid = false;
   });
+  if (!valid) return nullptr;
   if (kIsScaled<Operand>) return paths::kInt8Products;
   if (kIsNarrow<Operand>) return paths::kBFloat16Products;
-  return square ? paths::kWinograd : paths::kMatrixProduct;
+  return square ? winograd_path(*square) : paths::kMatrixProduct;
 }
 
 // Whether 8-bit products repay finding a scale. AVX2's save less than Winograd's method does.
@@ -111,12 +113,27 @@ Path choose(int threads, const Stencil& stencil, const View& x, const View& weig
                                 out, winners);
   }
 #endif
-  const bool pairs = (narrow || x.dtype == DType::kBFloat16) &&
-                     suits_pairs(weight.size[1], x.size[kChannel] / weight.size[1]);
-  return with_operand_type(x.dtype, pairs, [&](auto real, auto operand) {
-    return forward<decltype(real), decltype(operand)>(threads, stencil, x, weight, bias, residual,
-                                                      relu_input, relu, pool, out, winners);
-  });
+  const Index groups = x.size[kChannel] / weight.size[1];
+  const auto cells = [&](int side) {
+    return pool ? std::nullopt : Square::over(stencil, 1, out, weight, groups, side);
+  };
+  const auto run = [&](bool pairs, const std::optional<Square>& square) {
+    return with_operand_type(x.dtype, pairs, [&](auto real, auto operand) {
+      return forward<decltype(real), decltype(operand)>(
+          threads, stencil, x, weight, bias, residual, relu_input, relu, pool, out, winners,
+          kIsNarrow<decltype(operand)> ? std::nullopt : square);
+    });
+  };
+  if (const auto large = cells(4)) {
+    if (!large->wide) {
+      if (const Path path = run(false, large)) return path;
+    } else if (wide_forward(threads, stencil, *large, x, weight, bias, residual, relu_input, relu,
+                            out)) {
+      return paths::kWideWinograd;
+    }
+  }
+  return run((narrow || x.dtype == DType::kBFloat16) && suits_pairs(weight.size[1], groups),
+             cells(2));
 }
 
 }  // namespace
@@ -135,6 +152,17 @@ Path narrow_dense_forward(int threads, const Stencil& stencil, const View& x, co
 }
 
 bool multiplies_bf16() { return multiplies_pairs(); }
+
+bool suits_wide_winograd(const Stencil& stencil, Index images, Index rows, Index columns,
+                         Index inputs, Index outputs) {
+  const View x{nullptr, {}, {images, inputs, 1, rows, columns}};
+  const View weight{nullptr, {}, {outputs, inputs, stencil.count, 1, 1}};
+  const auto wide_over = [&](const View& domain) {
+    const auto square = Square::over(stencil, 1, domain, weight, 1, 4);
+    return square && square->wide;
+  };
+  return wide_over(x) && wide_over(output_shape(stencil, x));
+}
 
 bool suits_winograd(const Stencil& stencil, Index group_inputs, Index group_outputs) {
   return Square::of(stencil, 1, group_inputs, group_outputs).has_value();
