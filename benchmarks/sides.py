@@ -121,8 +121,11 @@ def _frozen_on_first_call(function: Callable[..., Tensor], freezing: Any) -> Cal
 
 def _rounded_forms(module: nn.Module) -> list[Side]:
     """Our other forms for inference on a CPU."""
-    fused = pdconv.fold(module, fused=True)
-    forms = {"bf16": torch.autocast("cpu", torch.bfloat16)(fused)} if has_bf16(CPU) else {}
+    int8 = pdconv.fold(module, fused=True, int8=True)
+    forms: dict[str, Callable[..., Tensor]] = {"int8": int8}
+    if has_bf16(CPU):
+        in_bf16 = torch.autocast("cpu", torch.bfloat16)
+        forms |= {"bf16": in_bf16(pdconv.fold(module, fused=True)), "int8 and bf16": in_bf16(int8)}
     return [Side(f"{OURS}, {name}", OURS, LAST, form, rounds=True) for name, form in forms.items()]
 
 

@@ -56,7 +56,9 @@ class CpuKernels(FrameByFrame):
 
     def _suits_wide_winograd(self, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
         """Asked only where it changes the choice. torch.compile must not read the image's size."""
-        if weight.numel() <= _MOST_FAR_WEIGHTS or x.dim() != 4 or torch.compiler.is_compiling():
+        if weight.numel() <= _MOST_FAR_WEIGHTS or x.dim() != 4:
+            return False
+        if torch.compiler.is_dynamo_compiling() or any(type(n) is not int for n in x.shape):
             return False
         images, inputs, rows, columns = x.shape
         sizes = (images, rows, columns, inputs, weight.shape[0])

@@ -1,6 +1,7 @@
 """Winograd's cells of 4x4, which need larger inputs than the fuzz draws."""
 
 import os
+from functools import partial
 from random import Random
 
 import pytest
@@ -68,7 +69,7 @@ def test_random_calls(monkeypatch, request, seed, path):
     with pdconv.backend("reference"):
         exact = step(call, [tensor.double() for tensor in tensors], grad.double(), wanted)
     taken = watch_paths(monkeypatch)
-    request.addfinalizer(lambda threads=torch.get_num_threads(): torch.set_num_threads(threads))
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(random.choice([1, 2, 3]))
     with pdconv.backend("native"):
         found = step(call, tensors, grad, wanted)

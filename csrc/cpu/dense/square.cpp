@@ -55,7 +55,7 @@ std::optional<Square> Square::over(const Stencil& stencil, int direction, const 
   if (channels < tuning::kLeastLargeCellChannels) return {};
   const bool repays_weights = pixels >= tuning::kLargeCellPixelsPerChannel * channels;
   const Index pairs = weight.size[0] * weight.size[1];
-  const bool one_frame = !square->down.t && !square->centre.t;
+  const bool one_frame = !square->down.t && !square->centre.t && !stencil.replicate_time;
   square->wide =
       groups == 1 && one_frame && pixels * channels >= tuning::kLeastWideValues &&
       pairs >= (repays_weights ? tuning::kLeastWidePairs : tuning::kLeastWidePairsOnFewPixels);

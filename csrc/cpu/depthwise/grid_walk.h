@@ -11,7 +11,8 @@ inline bool suits_grid_walk(const Stencil& stencil, const TapOrder& order) {
   const Tap centre = order.centre;
   const Tap shrink = stencil.shrink;
   const bool moved = centre.t | centre.y | centre.x | shrink.t | shrink.y | shrink.x;
-  return order.count == 9 * order.grids && !order.across.t && !is_strided(stencil) && !moved;
+  return order.count == 9 * order.grids && !Reach(stencil).halo().t && !is_strided(stencil) &&
+         !moved;
 }
 
 // Cuts boxes into strips that stay in cache together, and that follow memory's order.
@@ -169,7 +170,7 @@ template <class R>
 struct BundleState {
   Bundle<R> bundle;
   Vec<R> bias;  // in a backward pass, its gradient
-  Vec<R> weights[9 * TapOrder::kMostGrids], weight_sums[9 * TapOrder::kMostGrids];
+  Vec<R> weights[9 * TapOrder::kMostGridsInPlane], weight_sums[9 * TapOrder::kMostGridsInPlane];
   AffineSums<R> affine;
 };
 

@@ -6,9 +6,11 @@
 namespace pdconv::cpu {
 
 // A branch's taps, with those first that make 3x3 grids about one centre, such as radial's two.
+// A stencil along all three axes has a centre in each frame.
 // A grid's nine run along `across` first, and then `along` the axis that it slides on.
 struct TapOrder {
-  static constexpr int kMostGrids = 2;
+  static constexpr int kMostGridsInPlane = 2;
+  static constexpr int kMostGrids = 3;
   static constexpr int kMost = kMaxTaps + 9 * kMostGrids;
 
   int branch;
