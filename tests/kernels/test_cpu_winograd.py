@@ -1,7 +1,6 @@
 """Winograd's cells of 4x4, which need larger inputs than the fuzz draws."""
 
 import os
-from functools import partial
 from random import Random
 
 import pytest
@@ -14,9 +13,11 @@ from pdconv.stencil import Stencil
 from ..support.operators import SQUARE
 from ..support.paths import watch_paths
 from ..support.strategies import TOLERANCE, laid_out
+from .test_fuzz import running_on
 
 LARGE, WIDE = "winograd in large cells", "wide winograd"
 CASES = int(os.environ.get("PDCONV_FUZZ_CASES", "240")) // 20
+on_cpu = pytest.mark.parametrize("provider", ["cpu"], indirect=True)
 
 
 def draw(random, path):
@@ -52,9 +53,10 @@ def step(call, tensors, grad, wanted):
     return [y, *torch.autograd.grad(y, leaves, grad)]
 
 
+@on_cpu
 @pytest.mark.parametrize("path", [LARGE, WIDE])
 @pytest.mark.parametrize("seed", range(CASES))
-def test_random_calls(monkeypatch, request, seed, path):
+def test_random_cells(provider, monkeypatch, seed, path):
     random = Random(seed)
     torch.manual_seed(seed)
     (x, weight, bias, residual), call = draw(random, path)
@@ -69,9 +71,7 @@ def test_random_calls(monkeypatch, request, seed, path):
     with pdconv.backend("reference"):
         exact = step(call, [tensor.double() for tensor in tensors], grad.double(), wanted)
     taken = watch_paths(monkeypatch)
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
-    torch.set_num_threads(random.choice([1, 2, 3]))
-    with pdconv.backend("native"):
+    with running_on(random.choice([1, 2, 3, 7]), False):
         found = step(call, tensors, grad, wanted)
     assert taken["dense_forward"] == taken["dense_backward"] == {path}
     limit = 1e-5 if dtype == torch.float32 else TOLERANCE[dtype]

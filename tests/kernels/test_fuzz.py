@@ -263,5 +263,7 @@ def test_fuzz(provider, request, monkeypatch):
 
 def test_under_asan_and_ubsan():
     selection = "(test_fuzz and not cuda and not asan) or (many_tiles and cpu) or cpu_inference"
+    selection += " or random_cells or random_lags or (grids_of_a_volume and cpu)"
     files = ["kernels/test_fuzz.py", "kernels/test_cpu_inference.py", "layers/test_oracle.py"]
+    files += ["kernels/test_cpu_winograd.py", "kernels/test_cpu_lags.py", "layers/test_volume.py"]
     run_sanitized(*[f"tests/{name}" for name in files], "-k", selection)

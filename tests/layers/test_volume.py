@@ -8,6 +8,7 @@ import pdconv
 from pdconv import functional
 
 from ..support.oracle import assert_matches, forward
+from ..support.strategies import laid_out
 
 X = torch.randn(2, 4, 7, 8, 9, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 SETTINGS = [
@@ -95,3 +96,12 @@ def test_wide_layers_take_winograds_method_on_the_cpu(layout, padding):
     assert_matches(layer, x, 1e-10)
     layer.zero_grad()
     assert_matches(pdconv.Fused(layer, relu=True), x, 1e-10)
+
+
+@pytest.mark.parametrize("provider", ["cpu"], indirect=True)
+@pytest.mark.parametrize("layout", ["planar", "channels_last"])
+@pytest.mark.parametrize("shape", [(19, 1, 9, 13), (19, 2, 29, 7), (3, 4, 13, 37)], ids=str)
+@pytest.mark.parametrize(("padding", "dilation"), [(1, 1), (2, 1), (2, 2), ((3, 1, 1), 1)], ids=str)
+def test_the_grids_of_a_volume_slide_together(provider, layout, shape, padding, dilation):
+    layer = pdconv.CPDC3d(shape[0], shape[0], 3, 1, padding, dilation, shape[0], theta=0.6)
+    assert_matches(layer, laid_out(torch.randn(2, *shape), layout), 1e-4)

@@ -30,6 +30,17 @@ void for_each_piece(const Box& box, const Box& interior, Body&& body) {
   visit({rows.end, box.rows.end}, box.columns);
 }
 
+// The order of the taps that output frame t does not spend on frames of zeros, if there are any.
+TapOrder order_in_frame(Stencil stencil, const View& x, Index t, bool downward) {
+  bool any = false;
+  for (int k = 0; k < stencil.count; ++k) {
+    stencil.readers[k] =
+        stencil.replicate_time || Range{0, x.size[kTime]}.contains(t + stencil.taps[k].t);
+    any |= stencil.readers[k];
+  }
+  return {stencil, any ? 0 : -1, 1, downward};
+}
+
 template <class R>
 Path forward(int threads, const Stencil& stencil, const View& x, const View& weight,
              const View& bias, const View& out) {
@@ -37,7 +48,14 @@ Path forward(int threads, const Stencil& stencil, const View& x, const View& wei
   const DepthwiseParameters<R> parameters(weight, false, bias, {});
   const Reach reach(stencil);
   const Tiling tiling = output_tiling<R>(threads, stencil, x, vector_axis, 1);
-  const TapOrder order(stencil, -1, 1, slides_down(x, vector_axis, stencil));
+  const bool downward = slides_down(x, vector_axis, stencil);
+  const TapOrder order(stencil, -1, 1, downward);
+  // A clip's first and last frames can leave whole grids out.
+  const Index last = out.size[kTime] - 1;
+  std::vector<TapOrder> ends;
+  if (order.grids == TapOrder::kMostGrids) {
+    ends = {order_in_frame(stencil, x, 0, downward), order_in_frame(stencil, x, last, downward)};
+  }
   const Index sy = stencil.stride_y;
   const Index sx = stencil.stride_x;
   const Box interior = divided({0,
@@ -58,9 +76,18 @@ Path forward(int threads, const Stencil& stencil, const View& x, const View& wei
       const auto filter_piece = [&](const Box& piece) {
         const Tile<R> in = input.read(reach.around(piece, sy, sx), parameters.prologue(stencil));
         for_each_bundle<R>(vector_axis, box.channels, [&](const Bundle<R>& bundle) {
-          const Taps<R> taps(stencil, order, in, bundle, parameters.weights);
-          filter_box(stencil, bundle, taps, in, bundle.pick(parameters.bias.data()), false, result,
-                     piece);
+          const auto filter_frames = [&](const TapOrder& own, Range frames) {
+            Box part = piece;
+            part.frames = overlap(piece.frames, frames);
+            if (part.empty()) return;
+            const Taps<R> taps(stencil, own, in, bundle, parameters.weights);
+            filter_box(stencil, bundle, taps, in, bundle.pick(parameters.bias.data()), false,
+                       result, part);
+          };
+          if (ends.empty()) return filter_frames(order, piece.frames);
+          filter_frames(ends[0], {0, 1});
+          filter_frames(order, {1, last});
+          filter_frames(ends[1], {std::max<Index>(last, 1), last + 1});
         });
       };
       // With a stride, copying all the inputs would cost more than filtering them.

@@ -100,6 +100,34 @@ __attribute__((noinline)) void backpropagate_pass(const Strip<T>& strip, const L
   body.hand_back(affine);
 }
 
+template <int Grids, class R, class LaneSet>
+__attribute__((noinline)) void filter_stack_pass(const Strip<R>& strip, const LaneSet lanes,
+                                                 const Index* offsets, const Vec<R>* weights,
+                                                 Vec<R> bias, bool relu, const Cursor<R>& out) {
+  Filtering<R> body(bias, false, relu);
+  body.out = out;
+  // The lines of each grid's first three taps.
+  Index lines[3 * Grids];
+  PDCONV_UNROLL
+  for (int j = 0; j < 3 * Grids; ++j) lines[j] = offsets[9 * (j / 3) + j % 3];
+  const R* source = strip.centre - offsets[4];
+  const Index step = strip.step;
+  Vec<R> totals[2] = {};
+  for (Index window = -2; window < strip.count; ++window, source += step) {
+    Vec<R> sums[3] = {body.start, -Vec<R>{}, -Vec<R>{}};
+    PDCONV_UNROLL
+    for (int j = 0; j < 3 * Grids; ++j) {
+      Vec<R> value = load(source + lines[j], lanes);
+      keep_in_register(value);
+      PDCONV_UNROLL
+      for (int i = 0; i < 3; ++i) sums[i] += weights[9 * (j / 3) + 3 * i + j % 3] * value;
+    }
+    if (window >= 0) body.finish(totals[1] + sums[2], lanes);
+    totals[1] = totals[0] + sums[1];
+    totals[0] = sums[0];
+  }
+}
+
 // With few registers, the weights and their sums take turns while the strip is in the first cache.
 template <bool Affine, class... Arguments>
 PDCONV_INLINE void backpropagate(Arguments&&... arguments) {
@@ -115,6 +143,15 @@ void filter_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights, Vec<Real
                   bool accumulate, bool relu, Cursor<T> out) {
   with_masks(strip, [&](const auto& masks) {
     filter_pass(strip, masks, weights, bias, accumulate, relu, out);
+  });
+}
+
+template <class R>
+void filter_stack(const Strip<R>& strip, int grids, const Index* offsets, const Vec<R>* weights,
+                  Vec<R> bias, bool relu, Cursor<R> out) {
+  with_masks(strip, [&](const auto& masks) {
+    grids == 2 ? filter_stack_pass<2>(strip, masks[1], offsets, weights, bias, relu, out)
+               : filter_stack_pass<3>(strip, masks[1], offsets, weights, bias, relu, out);
   });
 }
 
@@ -136,5 +173,9 @@ PDCONV_INSTANTIATE(float, float)
 PDCONV_INSTANTIATE(Half, float)
 PDCONV_INSTANTIATE(BFloat16, float)
 PDCONV_INSTANTIATE(double, double)
+template void filter_stack(const Strip<float>&, int, const Index*, const Vec<float>*, Vec<float>,
+                           bool, Cursor<float>);
+template void filter_stack(const Strip<double>&, int, const Index*, const Vec<double>*, Vec<double>,
+                           bool, Cursor<double>);
 
 }  // namespace pdconv::cpu

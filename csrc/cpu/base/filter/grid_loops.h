@@ -23,6 +23,12 @@ template <class T>
 void filter_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights, Vec<RealOf<T>> bias,
                   bool accumulate, bool relu, Cursor<T> out);
 
+// The sum of `grids` grids in one pass, in a tile. The strip is the first one's, and each has nine
+// `offsets`.
+template <class R>
+void filter_stack(const Strip<R>& strip, int grids, const Index* offsets, const Vec<R>* weights,
+                  Vec<R> bias, bool relu, Cursor<R> out);
+
 template <class T>
 void backpropagate_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights,
                          const InputCursors<T>& inputs, Vec<RealOf<T>>* weight_sums,

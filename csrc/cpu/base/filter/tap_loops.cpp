@@ -150,8 +150,17 @@ template <class R>
 void filter(const Runs& runs, const Taps<R>& taps, Cursor<R> in, Vec<R> bias, bool relu,
             Cursor<R> out) {
   const int count = taps.order.count;
+  const TapOrder& order = taps.order;
+  // A frame's grid that added to the last one's stores would have to wait for them.
+  const bool stacked = order.grids > 1 && count == 9 * order.grids &&
+                       order.dilations[0] == order.dilations[order.grids - 1];
   int first =
       slide_grids(runs, taps, in, 9, [&](const Strip<R>& strip, int tap, const Place& place) {
+        if (stacked) {
+          if (tap == 0)
+            filter_stack(strip, order.grids, taps.offsets, taps.weights, bias, relu, out.at(place));
+          return;
+        }
         filter_strip(strip, taps.weights + tap, bias, tap > 0, relu && tap + 9 == count,
                      out.at(place));
       });
