@@ -48,6 +48,9 @@ Table weight_sums(const Lags& lags, const DepthwiseParameters<R>& parameters) {
   return sums;
 }
 
+// Both passes take their tiles last to first. The kernels before and after them go first to last,
+// so each starts on memory that is still in the last-level cache.
+
 // What both passes gather: the input's spread, a sum for each lag, and `extra` rows from the rim.
 template <class R>
 struct Gathered {
@@ -281,8 +284,8 @@ void lag_moments_forward(int threads, const Lags& lags, const View& x,
   parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
     Worker<R> worker(lags, parameters, gathered, part);
     Prefetcher prefetcher(x);
-    for (Index item = begin; item < end; ++item) {
-      prefetcher.plan({{x, lags.around(tiling[item + 1])}});
+    for (Index item = end - 1; item >= begin; --item) {
+      prefetcher.plan({{x, lags.around(tiling[std::max(item - 1, begin)])}});
       const Box box = tiling[item];
       // A difference counts if either of its ends is in the image, and no lag leads up.
       const Box domain = lags.past_edges(box, halo, {0, 0, halo.x});
@@ -353,9 +356,9 @@ void lag_moments_backward(int threads, const Lags& lags, const DepthwiseParamete
     TileAccess<R> carry(carried);
     TileAccess<R> grad_x(tensors.grad_x);
     Prefetcher prefetcher(tensors.x);
-    for (Index item = begin; item < end; ++item) {
+    for (Index item = end - 1; item >= begin; --item) {
       const Box box = tiling[item];
-      const Box next = tiling[item + 1];
+      const Box next = tiling[std::max(item - 1, begin)];
       prefetcher.plan({{tensors.x, lags.around(next)}, {carried, box}, {tensors.grad_x, box}});
       worker.load(lags.around(box));
       const Tile<R> grad_u = spaced_tile<R>(gradient, box);
