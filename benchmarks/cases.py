@@ -123,8 +123,8 @@ def _layers(gpu: bool) -> Iterator[tuple[str, Shape, str, Callable[[], nn.Module
 
     for family, make_clip in CLIP_LAYERS.items():
         width = 32 if family == "stdc-depthwise" else 48
-        sizes = [(clips, width, 8, 128, 128), (clips, width, 8, 64, 64), UNTUNED_CLIP]
-        for clip, plane in zip(sizes, ("wt", "ht", "wt"), strict=True):
+        clip_sizes = [(clips, width, 8, 128, 128), (clips, width, 8, 64, 64), UNTUNED_CLIP]
+        for clip, plane in zip(clip_sizes, ("wt", "ht", "wt"), strict=True):
             yield family, clip, f"-{plane}", partial(make_clip, clip[1], plane)
 
     for shape, outputs, groups in [

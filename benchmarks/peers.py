@@ -47,7 +47,7 @@ def openvino(graph: bytes, x: Tensor, precision: str = "default") -> Runtime:
     _admit("openvino")
     import openvino
 
-    settings = {
+    settings: dict[str, object] = {
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_HYPER_THREADING": True,  # or it may use fewer threads than the others
     }
@@ -78,7 +78,9 @@ def onnx_runtime(graph: bytes, x: Tensor) -> Runtime:
 
 PEERS = {
     "OpenVINO at its defaults": Peer(("openvino",), openvino, rounds=True),
-    "OpenVINO, int8": Peer(("openvino", "nncf"), partial(openvino, precision="int8"), rounds=True),
-    "OpenVINO, fp32": Peer(("openvino",), partial(openvino, precision="fp32")),
-    "ONNX Runtime, fp32": Peer(("onnxruntime",), onnx_runtime),
+    "OpenVINO in int8": Peer(
+        ("openvino", "nncf"), partial(openvino, precision="int8"), rounds=True
+    ),
+    "OpenVINO in fp32": Peer(("openvino",), partial(openvino, precision="fp32")),
+    "ONNX Runtime in fp32": Peer(("onnxruntime",), onnx_runtime),
 }

@@ -18,7 +18,7 @@ from .timing import CLOCKS, Effort, interleave
 MIB = 1 << 20
 MAX_ROTATION = 64
 # Each runtime has a thread pool of its own, which spins for a while after its work.
-BESIDE_PEERS = Effort(rounds=7, turn=0.3, pause=0.2)
+BESIDE_PEERS = Effort(rounds=5, turn=0.2, pause=0.2)
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,9 @@ def _rounded_forms(module: nn.Module) -> list[Side]:
     if has_bf16(CPU):
         in_bf16 = torch.autocast("cpu", torch.bfloat16)
         forms |= {"bf16": in_bf16(pdconv.fold(module, fused=True)), "int8 and bf16": in_bf16(int8)}
-    return [Side(f"{OURS}, {name}", OURS, LAST, form, rounds=True) for name, form in forms.items()]
+    return [
+        Side(f"{OURS} in {name}", OURS, LAST, form, rounds=True) for name, form in forms.items()
+    ]
 
 
 def _peer_sides(module: nn.Module, x: Tensor, absent: dict[str, str]) -> Iterator[Side]:

@@ -18,6 +18,8 @@ class Costs {
         stencil_(stencil),
         x_(x) {
     add_copy(x, stencil.stride_y, stencil.stride_x);
+    // One plane is already a tile along channels.
+    if (x.size[kChannel] == 1) along_channels_ = 0;
     add_copy(y, 1, 1);
   }
 
