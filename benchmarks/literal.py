@@ -61,10 +61,10 @@ class Pointwise(Stock):
 class SeparableAttention(Stock):
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
         layer = self.source
-        (patch,) = layer.run.args
+        patch = layer.patch
         # (batch, channels, row of patches, row in a patch, column of patches, column in a patch)
         qkv = layer.qkv(x).unflatten(3, (-1, patch)).unflatten(2, (-1, patch))
-        query, keys, values = qkv.split([1, layer.width, layer.width], 1)
+        query, keys, values = qkv.split(layer.sizes, 1)
         shares = (query - query.logsumexp((2, 4), keepdim=True)).exp()
         context = (keys * shares).sum((2, 4), keepdim=True)
         return residual + layer.output((F.relu(values) * context).flatten(4).flatten(2, 3))
