@@ -14,15 +14,17 @@ namespace pdconv::cpu {
 namespace {
 
 // Whether the depthwise stencil can run on the input's own memory.
-template <class R>
+template <class R, class Operand>
 bool runs_untiled(const Stencil& stencil, const TapOrder& order, const View& x,
                   const View& affine) {
-  return TileAccess<R>(x).uncopied() && !affine && order.grids == 1 &&
-         suits_grid_walk(stencil, order);
+  const bool readable = kIsNarrow<Operand> ? x.stride[kChannel] == 1 : TileAccess<R>(x).uncopied();
+  return readable && !affine && order.grids == 1 && suits_grid_walk(stencil, order);
 }
 
-template <class R>
+template <class R, class Operand>
 class Hidden {
+  using Stored = std::conditional_t<kIsNarrow<Operand>, BFloat16, R>;  // what an untiled x holds
+
  public:
   Hidden(const Stencil& stencil, const TapOrder& order, bool untiled, const View& x,
          const DepthwiseParameters<R>& parameters)
@@ -55,8 +57,8 @@ class Hidden {
   Tile<R> compute(const Box& band) {
     const Tile<R> hidden = output_.tile<R>(band);
     if (untiled_) {
-      GridWalk<R>(VectorAxis::kChannels, x_, order_, false)
-          .cover(band, [&](const Strip<R>& strip, const auto& start, Index bundle) {
+      GridWalk<Stored>(VectorAxis::kChannels, x_, order_, false)
+          .cover(band, [&](const Strip<Stored>& strip, const auto& start, Index bundle) {
             const BundleState<R>& state = bundles_.begin()[bundle];
             filter_strip(strip, state.weights, state.bias, false, true,
                          state.bundle.cursor(hidden, start.t, start.y, start.x, 1, start.dilation));
@@ -110,7 +112,7 @@ Path block_forward(int threads, const Stencil& stencil, const View& x, const Vie
     using Operand = decltype(operand);
     const DepthwiseParameters<R> parameters(weight, false, hidden_bias, affine);
     const TapOrder order(stencil, -1, 1);
-    const bool untiled = runs_untiled<R>(stencil, order, x, affine);
+    const bool untiled = runs_untiled<R, Operand>(stencil, order, x, affine);
     const Weights<Operand> mixer(pointwise, 1, 0, threads);
     const Weights<Operand> bypass(shortcut, 1, 0, threads);
     const Matrices<R> biases(bias, 1, 0);
@@ -118,7 +120,7 @@ Path block_forward(int threads, const Stencil& stencil, const View& x, const Vie
     const Index outputs = out.size[kChannel];
     const Tiling tiling = block_tiling<R>(threads, stencil, x, outputs);
     parallel_claims(tiling.parts(), tiling.size(), [&](auto&& take) {
-      Hidden<R> hidden(stencil, order, untiled, x, parameters);
+      Hidden<R, Operand> hidden(stencil, order, untiled, x, parameters);
       TileAccess<R> input(x);
       TileAccess<R> output(out);
       Operands<R, Operand> operands;
@@ -128,10 +130,10 @@ Path block_forward(int threads, const Stencil& stencil, const View& x, const Vie
         const Box next = tiling[item + 1];
         prefetcher.plan({hidden.reads(next), {out, next.with_channels(outputs)}});
         hidden.load(box);
-        // A tensor that cannot be read uncopied has just been copied.
-        const bool reuse = !input.uncopied() && !affine && hidden.holds_box();
-        const Tile<R> skip = reuse ? hidden.input() : input.read(box);
+        // A tile that has just been copied serves the skip too.
+        const bool reuse = !input.uncopied() && !untiled && !affine && hidden.holds_box();
         for_each_band(box, copied_pixels<R>(out, box), [&](const Box& piece) {
+          const Tile<R> skip = reuse ? hidden.input() : input.read(piece);
           const Tile<R> result = output.open(piece.with_channels(outputs));
           for_each_band(piece, band_pixels<R>(inputs), [&](const Box& band) {
             if (shortcut) project<R>(operands.over_channels(skip, band), bypass, {result}, band);
@@ -156,7 +158,7 @@ Path block_backward(int threads, const Stencil& stencil, const View& grad, const
     using Operand = decltype(operand);
     const DepthwiseParameters<R> parameters(weight, false, hidden_bias, affine);
     const TapOrder order(stencil, -1, 1);
-    const bool untiled = runs_untiled<R>(stencil, order, x, affine);
+    const bool untiled = runs_untiled<R, Operand>(stencil, order, x, affine);
     const Weights<Operand> mixer(pointwise, 0, 1, threads);
     const Index inputs = x.size[kChannel];
     const Index outputs = grad.size[kChannel];
@@ -164,7 +166,7 @@ Path block_backward(int threads, const Stencil& stencil, const View& grad, const
     const PartialMatrices<R> partials(grad_pointwise ? tiling.parts() : 0, 1, outputs, inputs);
     PartialChannelSums totals(tiling.parts(), 1, outputs);
     parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
-      Hidden<R> hidden(stencil, order, untiled, x, parameters);
+      Hidden<R, Operand> hidden(stencil, order, untiled, x, parameters);
       TileAccess<R> gradient(grad);
       TileAccess<R> output(grad_hidden);
       const Matrices<R>* sums = grad_pointwise ? &partials.start(part) : nullptr;

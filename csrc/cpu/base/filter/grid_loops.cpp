@@ -79,11 +79,11 @@ PDCONV_INLINE void with_masks(const Strip<T>& strip, Body&& body) {
   body(strip.masks);
 }
 
-template <class T, class LaneSet>
+template <class T, class Out, class LaneSet>
 __attribute__((noinline)) void filter_pass(const Strip<T>& strip, const LaneSet (&masks)[3],
                                            const Vec<RealOf<T>>* weights, Vec<RealOf<T>> bias,
-                                           bool accumulate, bool relu, const Cursor<T>& out) {
-  Filtering<T> body(bias, accumulate, relu);
+                                           bool accumulate, bool relu, const Cursor<Out>& out) {
+  Filtering<Out> body(bias, accumulate, relu);
   body.out = out;
   slide<true, false>(strip, masks, weights, nullptr, body);
 }
@@ -138,9 +138,9 @@ PDCONV_INLINE void backpropagate(Arguments&&... arguments) {
 
 }  // namespace
 
-template <class T>
+template <class T, class Out>
 void filter_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights, Vec<RealOf<T>> bias,
-                  bool accumulate, bool relu, Cursor<T> out) {
+                  bool accumulate, bool relu, Cursor<Out> out) {
   with_masks(strip, [&](const auto& masks) {
     filter_pass(strip, masks, weights, bias, accumulate, relu, out);
   });
@@ -177,5 +177,7 @@ template void filter_stack(const Strip<float>&, int, const Index*, const Vec<flo
                            bool, Cursor<float>);
 template void filter_stack(const Strip<double>&, int, const Index*, const Vec<double>*, Vec<double>,
                            bool, Cursor<double>);
+template void filter_strip(const Strip<BFloat16>&, const Vec<float>*, Vec<float>, bool, bool,
+                           Cursor<float>);
 
 }  // namespace pdconv::cpu

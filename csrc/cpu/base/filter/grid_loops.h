@@ -19,9 +19,9 @@ struct Strip {
 };
 
 // The output has the lanes of masks[1].
-template <class T>
+template <class T, class Out>
 void filter_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights, Vec<RealOf<T>> bias,
-                  bool accumulate, bool relu, Cursor<T> out);
+                  bool accumulate, bool relu, Cursor<Out> out);
 
 // The sum of `grids` grids in one pass, in a tile. The strip is the first one's, and each has nine
 // `offsets`.
