@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from pdconv.diagnostics import cpu_multiplies_bf16
+
 from .networks.network import Preprocessing
 from .networks.stdnet import to_clips, to_frames
 
@@ -20,6 +22,12 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
             f"there is no device {name}: PyTorch sees {torch.cuda.device_count()} GPUs"
         )
     return device
+
+
+def is_bf16_cpu(device: torch.device) -> bool:
+    """Whether it is a CPU on which bf16 is quicker, both in our kernels and in PyTorch's."""
+    in_pytorch = torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return device.type == "cpu" and in_pytorch and cpu_multiplies_bf16()
 
 
 def frame_logits(

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser
 from typing import Any
 
+from ..prediction.predictor import PRECISIONS
 from ..prediction.run import predict
 from .common import add_device, add_network, add_quiet
 
@@ -18,6 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--controlnet", action="store_true", help="PiDiNet: preprocess as ControlNet does")
     add("--size", type=int, metavar="N", help="run the network at N x N (default: as trained)")
     add("--batch-size", type=int, metavar="N", help="images a pass (default: by size and device)")
+    add("--precision", choices=PRECISIONS, default="auto", help="auto is bf16 on some CPUs")
     add("--overwrite", action="store_true", help="replace files that pdconv did not write")
     add_device(parser)
     add_quiet(parser)

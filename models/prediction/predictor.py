@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice, product
 from typing import TypeVar
@@ -14,10 +15,10 @@ from torch import Tensor
 import pdconv
 
 from ..media.images import as_batch, flatten, opacity, resize
-from ..networks.network import MAX_SIZE, Network
+from ..networks.network import MAX_SIZE, Network, check_choice
 from ..notices import notify
 from ..registry import finds_edges
-from ..runtime import choose_device, frame_logits
+from ..runtime import choose_device, frame_logits, is_bf16_cpu
 
 Tag = TypeVar("Tag")
 # On a CPU, a pass of this many pixels hides its fixed cost, and a larger one only takes memory.
@@ -28,6 +29,7 @@ TILE = 1280
 MARGIN = 192
 # A network has learnt objects at one scale. Beyond this factor from it, its maps suffer.
 SIZE_TOLERANCE = 1.4
+PRECISIONS = ("auto", "fp32", "bf16", "int8")
 
 
 class Predictor:
@@ -37,6 +39,8 @@ class Predictor:
         size: The side of the network's square input, in place of the one it was trained at.
         controlnet: For PiDiNet, feed BGR from 0 to 1 as ControlNet's soft-edge annotator does.
         batch_size: Images in each pass of an image network with a square input.
+        precision: "auto" is "bf16" on a CPU where that is quicker, and else "fp32". "int8" is
+            `pdconv.fold`'s.
     """
 
     def __init__(
@@ -47,7 +51,9 @@ class Predictor:
         size: int | None = None,
         controlnet: bool = False,
         batch_size: int | None = None,
+        precision: str = "auto",
     ) -> None:
+        check_choice("precision", precision, PRECISIONS)
         self.device = choose_device(device)
         self.preprocessing = network.preprocessing
         self._min_size = network.min_size
@@ -83,7 +89,8 @@ class Predictor:
             batch_size if self.preprocessing.size else 1
         )
         network = copy.deepcopy(network).to(self.device, torch.float32).eval()
-        self._network = pdconv.fold(network, fused=True)
+        self._network = pdconv.fold(network, fused=True, int8=precision == "int8")
+        self._in_bf16 = precision == "bf16" or (precision == "auto" and is_bf16_cpu(self.device))
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
         return next(self.stream([(None, image)]))[1]
@@ -146,7 +153,8 @@ class Predictor:
             lack = [max(self._min_size - side, 0) for side in (width, height)]
             images = F.pad(images, (0, lack[0], 0, lack[1]), mode="replicate")
         preprocessing = self.preprocessing
-        logits = frame_logits(self._network, images, preprocessing, preprocessing.clip_length)
+        with torch.autocast(self.device.type, torch.bfloat16) if self._in_bf16 else nullcontext():
+            logits = frame_logits(self._network, images, preprocessing, preprocessing.clip_length)
         maps = logits[..., :height, :width].float().sigmoid()
         if maps.sum().isnan():
             raise FloatingPointError("the network's output is not a number: its weights are faulty")

@@ -42,7 +42,8 @@ def predict(
         options: The network's options, for an authors' checkpoint, which records none.
         mask, overlay, cutout: Further pictures to write beside each map.
         overwrite: Replace files in `output` that pdconv did not write. Never an input.
-        predictor_options: `device`, `size`, `controlnet` and `batch_size`, as for `Predictor`.
+        predictor_options: `device`, `size`, `controlnet`, `batch_size` and `precision`, as for
+            `Predictor`.
     """
     wanted = {"map": True, "mask": mask, "overlay": overlay, "cutout": cutout}
     kinds = [kind for kind in wanted if wanted[kind]]

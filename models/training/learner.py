@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ..networks.network import Network
-from ..runtime import frame_logits
+from ..runtime import frame_logits, is_bf16_cpu
 from .batches import Batch
 from .losses import iou, total_loss, without_ignored
 from .optimizers import Together, make_optimizers
@@ -141,4 +141,6 @@ def _batch_norms(network: nn.Module) -> list[Any]:
 def _compute_dtype(precision: str, device: torch.device) -> torch.dtype | None:
     if precision == "auto" and device.type == "cuda":
         precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    elif precision == "auto" and is_bf16_cpu(device):
+        precision = "bf16"
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)

@@ -29,7 +29,7 @@ class Recipe:
     seed: int = _setting(0, "decides the first weights, the order and the augmentation")
     loss: tuple[str, ...] = _setting(("bce",), "terms to add up", choices=tuple(LOSSES))
     precision: str = _setting(
-        "auto", "auto is mixed on a GPU, fp32 on a CPU", choices=("auto", "fp32", "bf16", "fp16")
+        "auto", "auto is mixed where that is quicker", choices=("auto", "fp32", "bf16", "fp16")
     )
 
     optimizer: str = _setting(

@@ -113,6 +113,8 @@ def train(
             "ignore_values": values_text(coding.ignored),
         }
         del identity["epochs"], identity["cache"]  # A run may be made longer or shorter on the way.
+        if version == 1 and recipe.precision == "auto" and world.device.type == "cpu":
+            recipe = replace(recipe, precision="fp32")  # which it then meant on every CPU
         folder = RunFolder(output, identity)
         saved = world.from_leader(folder.read)
         if workers is None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from pdconv.models.training import learner
 
 from pdconv import models
 
@@ -58,8 +59,14 @@ def test_a_checkpoint_resumes(tmp_path):
     assert curve(run, "training/loss") == pytest.approx({3: 1.6271, 4: 1.6057, 5: 1.6096}, abs=1e-3)
 
 
-def test_a_run_from_trained_weights_resumes_with_the_recipe_that_it_began_with(tmp_path):
-    """Version 1 gave it the paper's recipe, knew its weights by name and had no validation list."""
+def test_a_run_from_trained_weights_resumes_with_the_recipe_that_it_began_with(
+    tmp_path, monkeypatch
+):
+    """Version 1 gave it the paper's recipe, knew its weights by name and had no validation list.
+
+    Its precision "auto" was fp32 on every CPU.
+    """
+    monkeypatch.setattr(learner, "is_bf16_cpu", lambda device: False)
     data = tmp_path / "data"
     for video in ("cat", "dog"):
         write_pairs(data / "JPEGImages" / video, data / "Annotations" / video, "12")
@@ -83,6 +90,7 @@ def test_a_run_from_trained_weights_resumes_with_the_recipe_that_it_began_with(t
     state["settings"]["weights"] = start.name
     torch.save(state | {"version": 1}, run / "checkpoint.pt")
     (data / "ImageSets/2017/val.txt").write_text("dog")
+    monkeypatch.setattr(learner, "is_bf16_cpu", lambda device: True)
 
     for epochs in (2, 3):  # The second time, it is in the current format.
         weights = models.train(data, run, epochs=epochs, milestones=1, **given)

@@ -436,3 +436,18 @@ def test_a_stopped_run_leaves_no_part_files_for_good(tmp_path, tiny_weights, pre
     assert len(names_in(tmp_path / "out")) == (stop == signal.SIGKILL)
     predict(*arguments)
     assert names_in(tmp_path / "out") == ["a.png"]
+
+
+@pytest.mark.parametrize("quicker", [False, True])
+def test_the_precision_is_bf16_where_that_is_quicker_and_barely_moves_a_map(monkeypatch, quicker):
+    monkeypatch.setattr(predictor_module, "is_bf16_cpu", lambda device: quicker)
+    network, photo = models.create("sdnet", "duts"), np.asarray(scene(0)[0])
+    maps = {
+        precision: models.Predictor(network, "cpu", precision=precision)(photo).astype(float)
+        for precision in predictor_module.PRECISIONS
+    }
+    assert np.array_equal(maps["auto"], maps["bf16" if quicker else "fp32"])
+    assert 0 < np.abs(maps["bf16"] - maps["fp32"]).mean() < 1
+    assert np.abs(maps["int8"] - maps["fp32"]).mean() < 1
+    with pytest.raises(ValueError, match="precision must be one of"):
+        models.Predictor(network, precision="fp16")

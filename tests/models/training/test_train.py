@@ -17,7 +17,7 @@ from pdconv.models.runtime import frame_logits
 from pdconv.models.training import checkpoints, losses
 from pdconv.models.training.checkpoints import exclusive_use
 from pdconv.models.training.datasets import Pair
-from pdconv.models.training.learner import Learner
+from pdconv.models.training.learner import Learner, _compute_dtype
 from pdconv.models.training.recipes import FINE_TUNE
 from pdconv.models.training.squares import Squares
 from pdconv.models.training.stage import Stage
@@ -122,7 +122,7 @@ def test_two_stages_resume_exactly_in_either(tmp_path, stills, monkeypatch):
 
 def test_two_ranks_have_one_ranks_gradients(tmp_path, stills, succeeds):
     recipe = ("train", "--data", stills, *TINY, "--batch-size", 10, "--epochs", 1)
-    recipe += ("--preset", "short", "--size", 64)  # It has batch norms.
+    recipe += ("--preset", "short", "--size", 64, "--precision", "fp32")  # It has batch norms.
     succeeds(*recipe, "-o", tmp_path / "one")
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2)
     torchrun += ("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0")
@@ -179,6 +179,13 @@ def test_mixed_precision_follows_full_precision(tmp_path, stills, succeeds, prec
         succeeds("train", "--data", stills, *TINY, *recipe, "-o", tmp_path / name)
         curves.append(curve(tmp_path / name, "training/loss"))
     assert curves[0] != curves[1] and curves[1] == pytest.approx(curves[0], rel=0.1)
+
+
+@pytest.mark.parametrize(("quicker", "dtype"), [(False, None), (True, torch.bfloat16)])
+def test_a_cpu_trains_in_bf16_where_that_is_quicker(monkeypatch, quicker, dtype):
+    monkeypatch.setattr("pdconv.models.training.learner.is_bf16_cpu", lambda device: quicker)
+    assert _compute_dtype("auto", torch.device("cpu")) == dtype
+    assert _compute_dtype("fp32", torch.device("cpu")) is None
 
 
 def test_branch_logits_stay_frozen_for_their_epochs(tmp_path, stills, succeeds):
