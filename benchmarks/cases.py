@@ -10,6 +10,8 @@ from torch import nn
 
 import pdconv
 
+from . import dcn
+
 Shape = tuple[int, ...]
 
 FIRST, LAST = LAYOUTS = ("channels-first", "channels-last")
@@ -157,6 +159,9 @@ def _cases(gpu: bool) -> Iterator[Case]:
         case = Case(family, shape, build, detail=detail, untuned=shape in UNTUNED)
         for mode, layout in product(("step", "forward"), LAYOUTS):
             yield replace(case, mode=mode, layout=layout, beside_plain=family in BESIDE_PLAIN)
+    for family, shape, build in dcn.layers(gpu):
+        for mode in ("step", "forward"):
+            yield Case(family, shape, build, mode, LAST, untuned=shape == dcn.UNTUNED)
     for family, shape, mode, build in _networks(gpu):
         yield Case(family, shape, build, mode)
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import pdconv
 from pdconv.layers.base import DifferenceConv
 
-from . import peers
+from . import dcn, peers
 from .cases import ANY, FIRST, LAST, LAYOUTS, Case
 from .functions import CALLS
 from .literal import to_stock
@@ -68,6 +68,8 @@ def build_module(case: Case, device: torch.device) -> nn.Module:
         if isinstance(layer, pdconv.ModulatedDeformConv2d):
             weight = layer.predictor.weight
             nn.init.normal_(weight, std=OFFSET_PIXELS * weight[0].numel() ** -0.5)
+    if isinstance(module, dcn.Dcn):
+        module.spread_offsets(OFFSET_PIXELS)
     return module.to(device).train(case.mode != "inference")
 
 
@@ -89,6 +91,8 @@ def make_inputs(case: Case, module: nn.Module, device: torch.device) -> list[Ten
         taps = module.weight[0, 0].numel()
         inputs.append(OFFSET_PIXELS * torch.randn(batch, 2 * taps, *size, device=device))
         inputs.append(torch.rand(batch, taps, *size, device=device))
+    if isinstance(module, dcn.Dcn):
+        inputs += module.fields(inputs[0], OFFSET_PIXELS)
     dtype = torch.bfloat16 if case.precision == "bf16" else torch.float32
     return [x.to(dtype).requires_grad_(case.mode == "step") for x in inputs]
 
@@ -158,6 +162,9 @@ def make_sides(
             label = f"{name}, {layout}" if len(layouts) > 1 else name
             sides.append(_stock_side(label, role, layout, source, form))
 
+    if isinstance(module, dcn.Dcn):
+        add("grid_sample", BRANCHES, dcn.GridSampled)
+        return sides, {}
     if isinstance(module, pdconv.DeformConv2d | pdconv.ModulatedDeformConv2d):
         add("torchvision", BRANCHES, lambda copy: to_stock(copy, False))
         if isinstance(module, pdconv.DeformConv2d):

@@ -14,6 +14,7 @@ import pdconv
 from pdconv import models
 
 from .cases import ANY, LAYOUTS, RADIAL, Case
+from .dcn import Dcn
 from .functions import CALLS
 from .options import make_parser
 from .results import LEAST_SPEEDUP, SLACK_MS, Result
@@ -24,7 +25,8 @@ from .timing import Effort
 IMAGES = ("CPDC2d", "APDC2d", "RPDC2d", "DiffConv2d")
 CLIPS = ("CSTDC3d", "ASTDC3d", "STDC3d")
 DEFORMABLE = ("DeformConv2d", "ModulatedDeformConv2d")
-LAYERS = (*IMAGES, *CLIPS, "DiffBlock2d", "Fused", *DEFORMABLE, "CPDC3d")
+AGGREGATING = ("DCNv3", "DCNv4")
+LAYERS = (*IMAGES, *CLIPS, "DiffBlock2d", "Fused", *DEFORMABLE, "CPDC3d", *AGGREGATING)
 PRECISIONS = ("fp32", "bf16")
 # These keep a case near a second. torchvision's operator is that much slower than a convolution.
 MAX_ELEMENTS, MAX_PRODUCTS, DEFORMABLE_COST = 2_000_000, 600_000_000, 16
@@ -45,6 +47,9 @@ def _draw_arguments(random: Random, layer: str) -> dict[str, Any]:
     elif grouping == "grouped":
         groups = random.choice([2, 4, 8])
         inputs, outputs = (max(count // groups, 1) * groups for count in (inputs, outputs))
+    if layer in AGGREGATING:
+        groups = _spread(random, 1, 32)
+        inputs = outputs = groups * _spread(random, 4, 64)
     arguments: dict[str, Any] = {"in_channels": inputs, "out_channels": outputs}
     if layer == "DiffBlock2d":
         arguments["downsample"] = random.random() < 0.25
@@ -73,9 +78,13 @@ def _fused(relu: bool, residual: bool, pool: bool, **arguments: Any) -> nn.Modul
     return pdconv.Fused(layer, relu=relu, residual=residual, pool=pool)
 
 
+def _aggregating(version: str, in_channels: int, out_channels: int, groups: int) -> nn.Module:
+    return Dcn(version, in_channels, groups)
+
+
 def _draw_layer(random: Random, index: int) -> tuple[Case, list[str]]:
     layer = LAYERS[index % len(LAYERS)]
-    cost = DEFORMABLE_COST if layer in DEFORMABLE else 1
+    cost = DEFORMABLE_COST if layer in (*DEFORMABLE, *AGGREGATING) else 1
     while True:
         arguments = _draw_arguments(random, layer)
         inputs, outputs = arguments["in_channels"], arguments["out_channels"]
@@ -87,6 +96,8 @@ def _draw_layer(random: Random, index: int) -> tuple[Case, list[str]]:
         if pixels * max(inputs, outputs) * cost <= MAX_ELEMENTS and products <= MAX_PRODUCTS:
             break
     make: Callable[..., nn.Module] = _fused if layer == "Fused" else getattr(pdconv, layer)
+    if layer in AGGREGATING:
+        make = partial(_aggregating, layer)
     mode, layout = random.choice(["forward", "step"]), random.choice(LAYOUTS)
     notes = [f"{name}={value}" for name, value in arguments.items() if value is not False][1:]
     shape, build = (batch, inputs, *frames, *sides), partial(make, **arguments)

@@ -26,6 +26,10 @@ TITLES = {
     "stdc-norm": "Dense STDC with batch norms",
     "deform": "Deformable",
     "deform-depthwise": "Depthwise deformable",
+    "dcnv3": "DCNv3",
+    "dcnv3-core": "DCNv3's core",
+    "dcnv4": "DCNv4",
+    "dcnv4-core": "DCNv4's core",
     "sdnet": "SDNet",
     "sdnet-norm": "SDNet with batch norms",
     "sdnet-a": "SDNet-A",
@@ -47,6 +51,7 @@ def _speedup(role: str, label: str | None = None) -> Measure:
 
 OVER_STOCK, OVER_BRANCHES, OVER_PLAIN = map(_speedup, (STOCK, BRANCHES, PLAIN))
 OVER_TORCHVISION = _speedup(STOCK, "torchvision")
+OVER_GRID_SAMPLE = _speedup(STOCK, "grid_sample")
 OVER_RUNTIMES = _speedup(STOCK, "the fastest runtime, in any precision")
 SAVED = Measure("MiB saved per image", lambda result: result.ours.saved_mib, at_most=True)
 PEAK = Measure(
@@ -99,6 +104,8 @@ TARGETS = {
         Target("mobileone", OVER_BRANCHES, 4),
         Target("cpdc3d", OVER_BRANCHES, 1.5),
         Target("cpdc3d-depthwise", OVER_BRANCHES, 4),
+        Target("dcnv3-core", OVER_GRID_SAMPLE, 7),
+        Target("dcnv3", OVER_GRID_SAMPLE, 2.5),
         Target("stdc-depthwise", OVER_STOCK, 8),
         Target("stdc", OVER_STOCK, 2),
         Target("stdc-norm", OVER_STOCK, 2.5),
@@ -122,6 +129,7 @@ TARGETS = {
         Target("block-norm", OVER_BRANCHES, 4),
         Target("deform", OVER_TORCHVISION, 3, precision="fp32"),
         Target("deform", OVER_TORCHVISION, 5, precision="bf16"),
+        Target("dcnv4-core", BANDWIDTH, 0.7, large_only=True),
         *[Target(family, OVER_STOCK, 2) for family in ("sdnet", "stdnet")],
         *[Target(family, OVER_BRANCHES, 5) for family in ("sdnet", "stdnet")],
         Target("sdnet", OVER_STOCK, 1.5, "inference", clock="graph"),

@@ -68,23 +68,46 @@ PDCONV_HOST_DEVICE int take_whole(R& offset) {
   return whole;
 }
 
-// The sizes of one call.
-struct DeformShape : Geometry {
-  int height, width, out_width, kernel_width, taps;
-  Index batch, pixels, channels, out_channels;  // pixels of one output image
-  Index offset_groups, offset_group_channels;
-  Index group_channels, group_out_channels;
+// The input's and the output's pixels.
+struct SamplingGrid : Geometry {
+  int height, width, out_width;
+  Index batch, pixels, channels;  // pixels of one output image
 
-  DeformShape(const Geometry& geometry, const View& x, const View& offset, const View& weight)
+  SamplingGrid(const Geometry& geometry, const View& x, const View& offset)
       : Geometry(geometry),
         height(static_cast<int>(x.size[kRow])),
         width(static_cast<int>(x.size[kColumn])),
         out_width(static_cast<int>(offset.size[kColumn])),
-        kernel_width(static_cast<int>(weight.size[kColumn])),
-        taps(static_cast<int>(weight.size[kRow]) * kernel_width),
         batch(x.size[kBatch]),
         pixels(offset.size[kRow] * out_width),
-        channels(x.size[kChannel]),
+        channels(x.size[kChannel]) {}
+
+  // A sample's corners lie in a grid of cells: the image, a row of zeros above it and two below,
+  // and a column of zeros that ends one row and starts the next.
+  PDCONV_HOST_DEVICE Index cell_row() const { return width + 1; }
+  PDCONV_HOST_DEVICE Index cells() const { return (height + 3) * cell_row(); }
+  PDCONV_HOST_DEVICE Index cell(int y, int x) const { return (y + 1) * cell_row() + (x + 1); }
+
+  // The sample that is (dy, dx) from a pixel. One that misses the image is moved to just below it.
+  template <class R>
+  PDCONV_HOST_DEVICE Sample<R> moved(int y, int x, R dy, R dx, R mask) const {
+    y += take_whole(dy);
+    x += take_whole(dx);
+    const bool touches = (y >= -1) & (y < height) & (x >= -1) & (x < width);
+    return {touches ? y : height, touches ? x : -1, dy, dx, mask};
+  }
+};
+
+// The sizes of one deformable convolution.
+struct DeformShape : SamplingGrid {
+  int kernel_width, taps;
+  Index out_channels, offset_groups, offset_group_channels;
+  Index group_channels, group_out_channels;
+
+  DeformShape(const Geometry& geometry, const View& x, const View& offset, const View& weight)
+      : SamplingGrid(geometry, x, offset),
+        kernel_width(static_cast<int>(weight.size[kColumn])),
+        taps(static_cast<int>(weight.size[kRow]) * kernel_width),
         out_channels(weight.size[0]),
         offset_groups(offset.size[kChannel] / (Index{2} * taps)),
         offset_group_channels(channels / offset_groups),
@@ -93,20 +116,11 @@ struct DeformShape : Geometry {
 
   bool depthwise() const { return group_channels == 1 && group_out_channels == 1; }
 
-  // A sample's corners lie in a grid of cells: the image, a row of zeros above it and two below,
-  // and a column of zeros that ends one row and starts the next.
-  PDCONV_HOST_DEVICE Index cell_row() const { return width + 1; }
-  PDCONV_HOST_DEVICE Index cells() const { return (height + 3) * cell_row(); }
-  PDCONV_HOST_DEVICE Index cell(int y, int x) const { return (y + 1) * cell_row() + (x + 1); }
-
-  // The sample of an output pixel's tap. One that misses the image is moved to just below it.
+  // The sample of an output pixel's tap.
   template <class R>
-  PDCONV_HOST_DEVICE Sample<R> locate(int row, int column, int tap_row, int tap_column, R dy, R dx,
-                                      R mask) const {
-    const int y = row * stride_y - top + tap_row * dilation_y + take_whole(dy);
-    const int x = column * stride_x - left + tap_column * dilation_x + take_whole(dx);
-    const bool touches = (y >= -1) & (y < height) & (x >= -1) & (x < width);
-    return {touches ? y : height, touches ? x : -1, dy, dx, mask};
+  Sample<R> locate(int row, int column, int tap_row, int tap_column, R dy, R dx, R mask) const {
+    return moved(row * stride_y - top + tap_row * dilation_y,
+                 column * stride_x - left + tap_column * dilation_x, dy, dx, mask);
   }
 };
 

@@ -8,6 +8,7 @@ from .folding import fold
 from .layers import yolo_guard as _yolo_guard
 from .layers.block import DiffBlock2d, Fused
 from .layers.clip import ASTDC3d, CSTDC3d, STDC3d
+from .layers.dcn import DCNv3, DCNv4
 from .layers.deform import DeformConv2d, ModulatedDeformConv2d
 from .layers.image import APDC2d, CPDC2d, DiffConv2d, RPDC2d
 from .layers.volume import CPDC3d
@@ -27,6 +28,8 @@ __all__ = [
     "CPDC2d",
     "CPDC3d",
     "CSTDC3d",
+    "DCNv3",
+    "DCNv4",
     "DeformConv2d",
     "DiffBlock2d",
     "DiffConv2d",

@@ -23,6 +23,7 @@ _CASES: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "dense": (lambda: DiffConv2d(20, 24, padding=1), _IMAGES),
     "block": (lambda: DiffBlock2d(20, 24, downsample=True), _IMAGES),
     "deform": (lambda: ModulatedDeformConv2d(20, 24, 3, padding=1), _IMAGES),
+    "aggregate": (lambda: ModulatedDeformConv2d(20, 20, 3, padding=1, groups=20), _IMAGES),
 }
 _TOLERANCE = 1e-4
 

@@ -10,6 +10,7 @@ from .dcr.convolution import convolve
 from .dcr.inputs import prepared_input, ranked_like
 from .dcr.norms import batch_norm
 from .ops.checks import autocast, check_activation, widened
+from .ops.dcn import dcnv3, dcnv4
 from .ops.deform import deform_conv2d
 from .ops.dense import Neighbours, dense
 from .patterns import DEFAULT_BRANCHES, NAMES, Branch, as_offset
@@ -24,6 +25,8 @@ __all__ = [
     "cpdc2d",
     "cpdc3d",
     "cstdc3d",
+    "dcnv3",
+    "dcnv4",
     "deform_conv2d",
     "dense_stencil",
     "diff_block2d",

@@ -63,7 +63,7 @@ def declared(entry):
 def test_native_entry_points_take_the_contracts_parameters_in_order(device):
     header = (ROOT / "csrc" / device / "kernels.h").read_text()
     entries = re.findall(r"^(?:void|Path) (\w+)\((.*?)\);", header, re.M | re.S)
-    assert len(entries) >= 15
+    assert len(entries) >= 13
     for entry, parameters in entries:
         names = [parameter.split()[-1] for parameter in parameters.split(",")]
         assert names[1:] == declared(entry), entry  # after the threads or the context

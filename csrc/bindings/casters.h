@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <array>
 
-#include "deform.h"
+#include "aggregate.h"
 #include "stencil.h"
 #include "view.h"
 
@@ -89,6 +89,17 @@ struct type_caster<pdconv::Geometry> {
   bool load(handle source, bool) {
     const auto at = [&](int i) { return reinterpret_borrow<sequence>(source)[i].cast<int>(); };
     value = {at(0), at(1), at(2), at(3), at(4), at(5)};
+    return true;
+  }
+};
+
+template <>
+struct type_caster<pdconv::Window> {
+  PYBIND11_TYPE_CASTER(pdconv::Window, const_name("Sequence[int]"));
+
+  bool load(handle source, bool) {
+    const auto at = [&](int i) { return reinterpret_borrow<sequence>(source)[i].cast<int>(); };
+    value = {at(0), at(1), at(2), at(3) != 0, at(4) != 0, at(5) != 0};
     return true;
   }
 };

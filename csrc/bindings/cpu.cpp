@@ -28,6 +28,8 @@ void bind(pybind11::module_& module) {
   def("pool_backward", pool_backward);
   def("deform_forward", deform_forward);
   def("deform_backward", deform_backward);
+  def("aggregate_forward", aggregate_forward);
+  def("aggregate_backward", aggregate_backward);
   // Questions, not kernels.
   module.def("_multiplies_bf16", multiplies_bf16);
   module.def("_multiplies_int8", multiplies_int8);

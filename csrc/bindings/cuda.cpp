@@ -29,12 +29,10 @@ void def(py::module_& module, const char* name, void (*kernel)(const Context&, P
 }  // namespace
 
 PYBIND11_MODULE(_cuda, module) {
-  def(module, "deform_columns", deform_columns);
-  def(module, "deform_filter", deform_filter);
-  def(module, "deform_filter_gradient", deform_filter_gradient);
-  def(module, "deform_differentiate", deform_differentiate);
-  def(module, "deform_keys", deform_keys);
-  def(module, "deform_scatter_in_order", deform_scatter_in_order);
+  def(module, "sample_forward", sample_forward);
+  def(module, "sample_differentiate", sample_differentiate);
+  def(module, "sample_gather", sample_gather);
+  def(module, "sample_weight_gradient", sample_weight_gradient);
   def(module, "depthwise_forward", depthwise_forward);
   def(module, "depthwise_backward", depthwise_backward);
   def(module, "moments_forward", moments_forward);

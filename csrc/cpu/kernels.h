@@ -5,6 +5,8 @@
 #include <tuple>
 #include <vector>
 
+
+#include "aggregate.h"
 #include "cpu/paths.h"
 #include "deform.h"
 #include "fold.h"
@@ -79,6 +81,15 @@ bool multiplies_bf16();
 
 // Whether `stage_forward` runs on this processor.
 bool multiplies_int8();
+
+Path aggregate_forward(int threads, const Geometry& geometry, const Window& window, const View& x,
+                       const View& offset, const View& mask, const View& scale, const View& weight,
+                       const View& bias, const View& out);
+
+Path aggregate_backward(int threads, const Geometry& geometry, const Window& window,
+                        const View& grad, const View& x, const View& offset, const View& mask,
+                        const View& scale, const View& weight, const View& grad_x,
+                        const View& grad_offset, const View& grad_mask, const View& grad_weight);
 
 // Whether the dense kernels use Winograd's method for this layer, given enough pixels.
 bool suits_winograd(const Stencil& stencil, Index group_inputs, Index group_outputs);

@@ -36,6 +36,9 @@ constexpr Path kBFloat16Products = "bf16 products";
 // The stage and the dense stencil, for inference.
 constexpr Path kInt8Products = "8-bit products";
 
+// Deformable aggregation.
+constexpr Path kSampledSum = "sampled sum";
+
 // The fold of weights.
 constexpr Path kRowsOfTaps = "rows of taps";
 

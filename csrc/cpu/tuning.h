@@ -151,6 +151,16 @@ constexpr Index kDeformBackwardRoundPixels = 1024;
 constexpr double kDeformLocatingCycles = 10;
 constexpr double kDeformPackingPixels = 64;
 
+// ---- Deformable aggregation
+
+// A tile's samples, with their offsets and shares, take about half of the first-level cache.
+// Estimated.
+constexpr Index kAggregateTileSamples = 512;
+// The input that each thread copies between two barriers, if the batch has it. Estimated.
+constexpr Index kAggregateRoundBytes = 256 << 10;
+// For one vector of channels. Estimated.
+constexpr double kAggregateSampleCycles = 8;
+
 // ---- Tiles, caches and threads
 
 // A tile takes a third of a core's second-level cache, whose size is held to this range. The next

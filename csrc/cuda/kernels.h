@@ -1,8 +1,8 @@
 // The GPU entry points. pdconv/kernels/interface.py states what each one computes.
 #pragma once
 
+#include "aggregate.h"
 #include "cuda/context.h"
-#include "deform.h"
 #include "fold.h"
 #include "stencil.h"
 #include "view.h"
@@ -39,40 +39,37 @@ void pool_forward(const Context& context, const View& x, const View& out, const 
 void pool_backward(const Context& context, const View& grad, const View& winners,
                    const View& grad_x);
 
-// The deformable kernels. pdconv/kernels/cuda_deform.py puts them around the products.
+// The deformable kernels, which pdconv/kernels/cuda_aggregate.py and cuda_deform.py put together.
 //
-// Each call takes a chunk of fewer than 2^31 samples. `x`, `out`, `grad` and `grad_x` are dense and
-// channels-last, and `grad_x` is a running sum in the parameters' dtype. Only the shape of `weight`
-// is read. `columns` is (pixel, weight group, tap, channel). `taps` is a depthwise weight as
-// (tap, channel). `incoming` is the columns' gradient, or with `taps` the output's.
+// `x`, `out`, `grad` and `grad_x` are dense and channels-last. `taps` is a depthwise weight as
+// (tap, channel). With a `run` of channels other than 0 the samples are not summed, and `out` and
+// `grad` are the columns of a grouped product: (pixel, run, tap, channel of the run).
+//
+// An image's samples are numbered by (output pixel, group, tap). Those whose first corner is the
+// same cell form a list. `heads` is (image, group, 1 or tap, cell), where the cells are the image
+// and a row and a column before it, and holds each list's first sample. `nexts` is (image, sample).
+// Both are int32, and -1 ends a list. `shares` is (image, sample, corner).
 
-void deform_columns(const Context& context, const Geometry& geometry, const View& x,
-                    const View& offset, const View& mask, const View& weight, const View& columns);
+void sample_forward(const Context& context, const Geometry& geometry, const Window& window,
+                    const View& x, const View& offset, const View& mask, const View& scale,
+                    const View& taps, const View& bias, int run, const View& out);
 
-void deform_filter(const Context& context, const Geometry& geometry, const View& x,
-                   const View& offset, const View& mask, const View& weight, const View& taps,
-                   const View& bias, const View& out);
+// The gradients of the offsets and the mask, and the lists, each if it is given. `heads` arrives
+// full of -1. So does `nexts` for `ordered` lists, which are the same in every run.
+void sample_differentiate(const Context& context, const Geometry& geometry, const Window& window,
+                          const View& x, const View& offset, const View& mask, const View& scale,
+                          const View& taps, int run, const View& grad, const View& grad_offset,
+                          const View& grad_mask, bool ordered, const View& heads, const View& nexts,
+                          const View& shares);
 
-// `partials` is (any number of shares of the pixels, tap, channel).
-void deform_filter_gradient(const Context& context, const Geometry& geometry, const View& x,
-                            const View& offset, const View& mask, const View& weight,
+// It takes one list for each cell. Only the shape of `offset` is read.
+void sample_gather(const Context& context, const Geometry& geometry, const Window& window,
+                   const View& offset, const View& taps, int run, const View& grad,
+                   const View& heads, const View& nexts, const View& shares, const View& grad_x);
+
+// `partials` is (image, any number of parts of its pixels, tap, channel).
+void sample_weight_gradient(const Context& context, const Geometry& geometry, const Window& window,
+                            const View& x, const View& offset, const View& mask, const View& scale,
                             const View& grad, const View& partials);
-
-// The input, offset and mask gradients in one pass. It also fills `columns`, if that is given,
-// which may be `incoming` itself. `wide` allows four channels to a thread.
-void deform_differentiate(const Context& context, const Geometry& geometry, const View& x,
-                          const View& offset, const View& mask, const View& weight,
-                          const View& incoming, const View& taps, bool wide, const View& columns,
-                          const View& grad_x, const View& grad_offset, const View& grad_mask);
-
-// An int64 for each sample, equal for those that share their four corners.
-void deform_keys(const Context& context, const Geometry& geometry, const View& x,
-                 const View& offset, const View& mask, const View& weight, const View& keys);
-
-// Adds to `grad_x` without atomics. `keys` are sorted, and `order` has the sample of each.
-void deform_scatter_in_order(const Context& context, const Geometry& geometry, const View& x,
-                             const View& offset, const View& mask, const View& weight,
-                             const View& incoming, const View& taps, const View& keys,
-                             const View& order, const View& grad_x);
 
 }  // namespace pdconv::cuda

@@ -4,91 +4,73 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .interface import Kernels, Maybe, entry_point
+from .interface import Kernels, Maybe, Window, entry_point
 
 
 class SamplingKernels(Kernels):
     @entry_point
-    def deform_columns(
+    def sample_forward(
         self,
         geometry: Sequence[int],
+        window: Window,
         x: Tensor,
         offset: Tensor,
         mask: Maybe,
-        weight: Tensor,
-        columns: Tensor,
-    ) -> None:
-        """Writes the samples."""
-
-    @entry_point
-    def deform_filter(
-        self,
-        geometry: Sequence[int],
-        x: Tensor,
-        offset: Tensor,
-        mask: Maybe,
-        weight: Tensor,
+        scale: Maybe,
         taps: Maybe,
         bias: Maybe,
+        run: int,
         out: Tensor,
     ) -> None:
-        """The forward of a depthwise layer."""
+        """The samples' sums, or with `run` the samples themselves."""
 
     @entry_point
-    def deform_filter_gradient(
+    def sample_differentiate(
         self,
         geometry: Sequence[int],
+        window: Window,
         x: Tensor,
         offset: Tensor,
         mask: Maybe,
-        weight: Tensor,
+        scale: Maybe,
+        taps: Maybe,
+        run: int,
+        grad: Maybe,
+        grad_offset: Maybe,
+        grad_mask: Maybe,
+        ordered: bool,
+        heads: Maybe,
+        nexts: Maybe,
+        shares: Maybe,
+    ) -> None:
+        """The gradients of the offsets and the mask, and the lists of samples."""
+
+    @entry_point
+    def sample_gather(
+        self,
+        geometry: Sequence[int],
+        window: Window,
+        offset: Tensor,
+        taps: Maybe,
+        run: int,
+        grad: Tensor,
+        heads: Tensor,
+        nexts: Tensor,
+        shares: Tensor,
+        grad_x: Tensor,
+    ) -> None:
+        """The input's gradient, from the lists."""
+
+    @entry_point
+    def sample_weight_gradient(
+        self,
+        geometry: Sequence[int],
+        window: Window,
+        x: Tensor,
+        offset: Tensor,
+        mask: Maybe,
+        scale: Maybe,
         grad: Tensor,
         partials: Tensor,
     ) -> None:
         """Partial sums of a depthwise weight's gradient."""
-
-    @entry_point
-    def deform_differentiate(
-        self,
-        geometry: Sequence[int],
-        x: Tensor,
-        offset: Tensor,
-        mask: Maybe,
-        weight: Tensor,
-        incoming: Tensor,
-        taps: Maybe,
-        wide: bool,
-        columns: Maybe,
-        grad_x: Maybe,
-        grad_offset: Maybe,
-        grad_mask: Maybe,
-    ) -> None:
-        """The gradients of the input, the offsets and the mask."""
-
-    @entry_point
-    def deform_keys(
-        self,
-        geometry: Sequence[int],
-        x: Tensor,
-        offset: Tensor,
-        mask: Maybe,
-        weight: Tensor,
-        keys: Tensor,
-    ) -> None:
-        """What to sort the samples by."""
-
-    @entry_point
-    def deform_scatter_in_order(
-        self,
-        geometry: Sequence[int],
-        x: Tensor,
-        offset: Tensor,
-        mask: Maybe,
-        weight: Tensor,
-        incoming: Tensor,
-        taps: Maybe,
-        keys: Tensor,
-        order: Tensor,
-        grad_x: Tensor,
-    ) -> None:
-        """The input's gradient, without atomics."""

@@ -78,6 +78,21 @@ class FoldGradients(NamedTuple):
     shifts: Sequence[Maybe]
 
 
+class Window(NamedTuple):
+    """The taps of a deformable aggregation, and how its offsets and mask list them."""
+
+    kernel_height: int
+    kernel_width: int
+    groups: int  # of channels that share their offsets
+    columns_first: bool = False  # taps run down the columns, and an offset is (dx, dy)
+    skips_centre: bool = False
+    packed: bool = False  # in one tensor, each group's masks follow its offsets
+
+    @property
+    def taps(self) -> int:
+        return self.kernel_height * self.kernel_width - self.skips_centre
+
+
 class Kernels:
     """A device's provider defines `run`, and overrides the answers that differ for it."""
 
@@ -336,3 +351,40 @@ class Kernels:
         grad_weight: Maybe,
     ) -> None:
         """`grad_weight` has the weight's layout."""
+
+    @entry_point
+    def aggregate_forward(
+        self,
+        geometry: Sequence[int],
+        window: Window,
+        x: Tensor,
+        offset: Tensor,
+        mask: Maybe,
+        scale: Maybe,
+        weight: Maybe,
+        bias: Maybe,
+        out: Tensor,
+    ) -> None:
+        """Sums each channel's masked samples, times `weight`, which is (C, 1, kh, kw), if given.
+
+        `scale` is one number, which multiplies the offsets and the taps' distances from the centre.
+        In a packed window, `mask` is a view of `offset` that begins at the first mask.
+        """
+
+    @entry_point
+    def aggregate_backward(
+        self,
+        geometry: Sequence[int],
+        window: Window,
+        grad: Tensor,
+        x: Tensor,
+        offset: Tensor,
+        mask: Maybe,
+        scale: Maybe,
+        weight: Maybe,
+        grad_x: Maybe,
+        grad_offset: Maybe,
+        grad_mask: Maybe,
+        grad_weight: Maybe,
+    ) -> None:
+        """It leaves the padding of packed gradients alone."""

@@ -8,20 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Kernels, Maybe
+from ..kernels.interface import Kernels, Maybe, Window
 from ..plan import Size
+from .aggregate import Aggregate
 from .call import Call, Incoming, Output, Results
 from .checks import (
     autocast,
     check_activation,
     check_parameters,
-    check_tensor,
     contiguous,
-    real_dtype,
     widened,
 )
-from .deform_geometry import Geometry, make_geometry
-from .deform_onnx import exporting_deform_conv, onnx_node
+from .deform_geometry import Geometry, as_field, check_field, make_geometry
+from .deform_onnx import stock
 from .deform_reference import reference
 from .layouts import layout_of
 from .registration import register
@@ -56,49 +55,53 @@ def deform_conv2d(
     x = autocast(input)
     inputs = (
         x,
-        _field(offset, x),
-        None if mask is None else _field(mask, x),
+        as_field(offset, x),
+        None if mask is None else as_field(mask, x),
         widened(weight),
         None if bias is None else widened(bias),
     )
-    return run(Deform(*inputs, geometry))[0]
+    if weight.shape[0] != x.shape[1] or weight.shape[1] != 1:
+        return run(Deform(*inputs, geometry))[0]
+    kernel = [int(length) for length in weight.shape[2:]]
+    window = Window(kernel[0], kernel[1], int(_offset_groups(x, offset, weight)))
+    return run(Aggregate(*inputs[:3], None, *inputs[3:], geometry, window))[0]
 
 
-def _field(field: Tensor, x: Tensor) -> Tensor:
-    """An offset or mask in a dtype that goes with x. Integers are left for `_check` to refuse."""
-    keep = field.dtype == x.dtype or not field.is_floating_point()
-    return field if keep else field.to(real_dtype(x))
-
-
-def _check(
-    x: Tensor, offset: Tensor, mask: Maybe, weight: Tensor, bias: Maybe, geometry: Geometry
-) -> tuple[int, ...]:
-    for name, tensor in (("input", x), ("offset", offset), ("mask", mask), ("weight", weight)):
-        if tensor is not None:
-            check_activation(name, tensor, (4,))
+def _offset_groups(x: Tensor, offset: Tensor, weight: Tensor) -> int:
     if 0 in x.shape[1:] or 0 in weight.shape:
         raise ValueError(
             f"only the batch may be empty, but input has shape {tuple(x.shape)} "
             f"and weight {tuple(weight.shape)}"
         )
+    pairs = 2 * weight.shape[2] * weight.shape[3]
+    groups = offset.shape[1] // pairs
+    if groups == 0 or offset.shape[1] % pairs or x.shape[1] % groups:
+        raise ValueError(
+            f"offset has {offset.shape[1]} channels, but needs {pairs} for each offset group, "
+            f"and the offset groups must divide the input's {x.shape[1]} channels"
+        )
+    return groups
+
+
+def _check(
+    x: Tensor, offset: Tensor, mask: Maybe, weight: Tensor, bias: Maybe, geometry: Geometry
+) -> tuple[int, ...]:
+    check_activation("input", x, (4,))
+    check_activation("offset", offset, (4,))
+    check_activation("weight", weight, (4,))
     batch, channels = x.shape[:2]
     out_channels, group_channels, kernel_height, kernel_width = weight.shape
-    if channels % group_channels or out_channels % (channels // group_channels):
+    if 0 not in (channels, *weight.shape) and (
+        channels % group_channels or out_channels % (channels // group_channels)
+    ):
         raise ValueError(
             f"weight of shape {tuple(weight.shape)} does not fit an input of {channels} channels: "
             "it must be (out, in / groups, kh, kw), with groups dividing both in and out"
         )
-    taps = kernel_height * kernel_width
-    offset_groups = offset.shape[1] // (2 * taps)
-    if offset_groups == 0 or offset.shape[1] % (2 * taps) or channels % offset_groups:
-        raise ValueError(
-            f"offset has {offset.shape[1]} channels, but needs {2 * taps} for each offset group, "
-            f"and the offset groups must divide the input's {channels} channels"
-        )
+    samples = _offset_groups(x, offset, weight) * kernel_height * kernel_width
     size = geometry.output_size(x.shape[2:], weight.shape[2:])
     for name, field, per_tap in (("offset", offset, 2), ("mask", mask, 1)):
-        dtype = x.dtype if field is not None and field.dtype == x.dtype else real_dtype(x)
-        check_tensor(name, field, (batch, per_tap * offset_groups * taps, *size), x, dtype)
+        check_field(name, field, (batch, per_tap * samples, *size), x)
     check_parameters(x, weight=(weight, weight.shape), bias=(bias, (out_channels,)))
     return (batch, out_channels, *size)
 
@@ -123,8 +126,6 @@ class Deform(Call):
         return (self.geometry,)
 
     def check(self) -> Sequence[Output]:
-        if min(self.geometry[:4]) < 1 or min(self.geometry) < 0:
-            raise ValueError(f"{self.geometry} has a step below 1 or a padding below 0")
         return (Output.activation(self.x, _check(*self.tensors(), self.geometry)),)
 
     def _sampled(self, grad_weight: Maybe = None) -> tuple[Tensor, Tensor, Maybe, Tensor]:
@@ -147,8 +148,7 @@ class Deform(Call):
         return kernels.deform_backward(self.geometry, incoming.grad, *sampled, *wanted)
 
     def stock(self) -> Results:
-        compute = onnx_node if exporting_deform_conv() else reference
-        return (compute(*self.tensors(), self.geometry),)
+        return (stock(*self.tensors(), self.geometry),)
 
     def reference(self, kept: Maybe = None) -> Results:
         return (reference(*self.tensors(), self.geometry),)

@@ -1,9 +1,12 @@
-"""Where a deformable convolution's taps lie before their offsets move them."""
+"""Where a deformable convolution's taps lie, and the offsets and masks that move them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from ..plan import Size, as_pair
+from .checks import check_activation, check_tensor, real_dtype
 
 # Coordinates are 32-bit, and need room for an offset that crosses the whole image.
 MAX_SIDE = 2**29
@@ -22,7 +25,10 @@ class Geometry(NamedTuple):
     right: int
 
     def output_size(self, size: Sequence[int], kernel: Sequence[int]) -> tuple[int, int]:
-        height, width = size[0] + self.top + self.bottom, size[1] + self.left + self.right
+        if min(self[:4]) < 1 or min(self) < 0:
+            raise ValueError(f"{self} has a step below 1 or a padding below 0")
+        height = size[0] + self.top + self.bottom
+        width = size[1] + self.left + self.right
         if height > MAX_SIDE or width > MAX_SIDE or max(self) > MAX_SIDE:
             raise ValueError(f"a padded side, stride or dilation may be {MAX_SIDE} at most")
         rows = (height - self.dilation_y * (kernel[0] - 1) - 1) // self.stride_y + 1
@@ -52,3 +58,15 @@ def make_geometry(
     rows, columns = dilation[0] * (kernel[0] - 1), dilation[1] * (kernel[1] - 1)
     top, left = rows // 2, columns // 2
     return Geometry(*stride, *dilation, top, left, rows - top, columns - left)
+
+
+def as_field(field: Tensor, x: Tensor) -> Tensor:
+    """An offset or mask in a dtype that goes with x. Integers are left for `check_field`."""
+    keep = field.dtype == x.dtype or not field.is_floating_point()
+    return field if keep else field.to(real_dtype(x))
+
+
+def check_field(name: str, field: Tensor | None, shape: Sequence[int], x: Tensor) -> None:
+    if field is not None:
+        check_activation(name, field, (4,))
+        check_tensor(name, field, shape, x, x.dtype if field.dtype == x.dtype else real_dtype(x))

@@ -14,7 +14,15 @@ from .deform_reference import reference
 FIRST_OPSET = 19
 
 
-def exporting_deform_conv() -> bool:
+def stock(
+    x: Tensor, offset: Tensor, mask: Maybe, weight: Tensor, bias: Maybe, geometry: Geometry
+) -> Tensor:
+    """DeformConv while it is being exported, and otherwise the plain PyTorch form."""
+    compute = _onnx_node if _exporting_deform_conv() else reference
+    return compute(x, offset, mask, weight, bias, geometry)
+
+
+def _exporting_deform_conv() -> bool:
     """Whether an export to ONNX is under way, at an opset that has DeformConv."""
     # The first test keeps torch.onnx, which is slow to import, out of ordinary calls.
     return (torch.compiler.is_exporting() or torch.jit.is_tracing()) and _opset_has_it()
@@ -36,7 +44,7 @@ def _opset_has_it() -> bool:
     return opset is None or opset >= FIRST_OPSET  # the default is later
 
 
-def onnx_node(
+def _onnx_node(
     x: Tensor, offset: Tensor, mask: Maybe, weight: Tensor, bias: Maybe, geometry: Geometry
 ) -> Tensor:
     kernel = [int(length) for length in weight.shape[2:]]

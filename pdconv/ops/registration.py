@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..kernels.interface import Maybe
+from ..kernels.interface import Maybe, Window
 from ..stencil import Stencil
 from . import native
 from .call import Call, Incoming, Output
@@ -52,6 +52,7 @@ _SPELLINGS: dict[Any, Spelling] = {
         lambda texts: tuple(map(Stencil.parse, texts)),
     ),
     Geometry: Spelling("int[]", list, lambda numbers: Geometry(*numbers)),
+    Window: Spelling("int[]", lambda window: [*map(int, window)], lambda numbers: Window(*numbers)),
 }
 
 

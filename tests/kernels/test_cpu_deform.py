@@ -45,5 +45,6 @@ def test_every_instruction_set(monkeypatch, instruction_set, case):
     for i, (dtype, tolerance) in enumerate(tolerances.items()):
         tensors, grad = arranged(case, LAYOUTS[i % 2], dtype)
         assert_near(ours(tensors, grad, case.window), plain(tensors, grad, case.window), tolerance)
-    path = "sampled filter" if case.channels == case.out_channels else "sampled product"
-    assert taken["deform_forward"] == taken["deform_backward"] == {path}
+    depthwise = case.channels == case.out_channels
+    operator, path = ("aggregate", "sampled sum") if depthwise else ("deform", "sampled product")
+    assert taken[f"{operator}_forward"] == taken[f"{operator}_backward"] == {path}

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 SOURCES = Path(__file__).parents[2] / "csrc"
-OPERATORS = ("cpu/depthwise", "cpu/dense", "cpu/deform")
+OPERATORS = ("cpu/depthwise", "cpu/dense", "cpu/deform", "cpu/aggregate")
 SETTINGS = ("cpu/tuning.h", "cpu/paths.h")
 # What each part may include, beside itself and the headers that both devices share.
 ALLOWED = {

@@ -81,7 +81,7 @@ LAYERS = [
     ("pool", "tiled along channels", block(downsample=True), (2, 19, 9, 35), INTERLEAVED),
     ("pool", "tiled along columns", block(downsample=True), (2, 19, 9, 35), PLANAR),
 ]
-DEFORMABLE = {"sampled product": "grouped", "sampled filter": "depthwise"}
+DEFORMABLE = {"sampled product": "grouped", "sampled sum": "depthwise"}
 BIAS_ALONE, PLAIN_NORM = "channel sums", "scale and shift"
 BF16, INT8 = "bf16 products", "8-bit products"
 # Odd channels and rows leave a pair half empty.
@@ -148,7 +148,8 @@ def test_deformable_paths(taken, path):
     case = deform_cases.KINDS[DEFORMABLE[path]]
     arguments = (*case.tensors(), case.window)
     deform_cases.assert_near(deform_cases.ours(*arguments), deform_cases.plain(*arguments))
-    assert taken["deform_forward"] == taken["deform_backward"] == {path}
+    operator = "aggregate" if path == "sampled sum" else "deform"
+    assert taken[f"{operator}_forward"] == taken[f"{operator}_backward"] == {path}
 
 
 @pytest.mark.parametrize("layout", deform_cases.LAYOUTS[:2])

@@ -26,8 +26,8 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is n
 @on_gpu_kernels
 @each_kind
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
-@pytest.mark.parametrize("values", [27, 130, 700, 3000])
-def test_chunks_of_images_rows_and_pixels(provider, monkeypatch, either_mode, case, layout, values):
+@pytest.mark.parametrize("values", [27, 3000])
+def test_chunks_of_images(provider, monkeypatch, either_mode, case, layout, values):
     monkeypatch.setattr(cuda_deform, "CHUNK_VALUES", values)
     case = replace(case, batch=3, size=(7, 8), window={"stride": 2, "padding": (1, 2)})
     tensors, grad = arranged(case, layout)
@@ -36,9 +36,7 @@ def test_chunks_of_images_rows_and_pixels(provider, monkeypatch, either_mode, ca
 
 @on_gpu_kernels
 @pytest.mark.parametrize("groups", [1, 136])
-@pytest.mark.parametrize("wide", [False, True])
-def test_more_channels_than_a_warp_takes_at_once(provider, monkeypatch, groups, wide):
-    monkeypatch.setattr(cuda_deform, "_has_wide_atomics", lambda device: wide)
+def test_more_channels_than_a_warp_takes_at_once(provider, groups):
     case = Case(1, 136, 136, (3, 3), groups=groups)
     tensors, grad = case.tensors()
     assert_near(ours(tensors, grad, case.window, provider), plain(tensors, grad, case.window))
@@ -59,7 +57,7 @@ def test_dense_tensors_at_unaligned_addresses(provider, case):
 @on_gpu_kernels
 @each_kind
 def test_deterministic_mode_leaves_nothing_to_the_order_of_threads(provider, either_mode, case):
-    """Equal images fall to different warps and blocks, which add atomically in other orders."""
+    """Equal images fall to different warps and blocks, which list their samples in other orders."""
     tensors, grad = arranged(replace(case, batch=1), LAYOUTS[1], torch.float32)
     for name in ("input", "offset", "mask"):
         tensors[name] = tensors[name].repeat(4, 1, 1, 1)

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 from importlib.util import find_spec
+from math import ceil
 
 import pytest
 
@@ -46,8 +47,9 @@ def test_no_kernel_spills(module, architecture):
         r"tiled_backward\S+Radial",
         "pool_forward_kernelIfLi4",
         "pool_backward_kernelIfLi4",
-        "columns_kernelIfLi4",
+        r"sampling\S+forward_kernelI13__nv_bfloat16Li8",
         "differentiate_kernelIfLi4",
+        "gather_kernelIfLi4",
     ],
 )
 def test_kernels_move_128_bits_at_a_time(module, kernel):
@@ -60,3 +62,22 @@ def test_kernels_move_128_bits_at_a_time(module, kernel):
     assert re.search(r"STG\.E\S*\.128", code)
     if kernel.startswith("pool_backward"):
         assert all(".128" in store for store in re.findall(r"STG\.E\S*", code))
+
+
+@pytest.mark.parametrize(("element", "lanes"), [("f", 4), ("13__nv_bfloat16", 8)])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_the_depthwise_deformable_forward_takes_150_instructions(module, element, lanes, weighted):
+    """For an output of a 3x3 with 64 channels in an offset group, counting every branch as run."""
+    usage = cuobjdump("-res-usage", "-arch", "sm_90", module)
+    if "Function" not in usage and not is_wanted("sm_90"):
+        pytest.skip("TORCH_CUDA_ARCH_LIST leaves out sm_90")
+    kernel = rf"sampling\S+forward_kernelI{element}Li{lanes}E\S+ResultE{weighted:d}ELi2E"
+    name = re.search(rf"Function (\S+{kernel}\S+):", usage)[1]
+    code = cuobjdump("-sass", "-arch", "sm_90", "-fun", name, module)
+    lines = [line for line in re.findall(r"/\*\w{4}\*/ +(.*?);", code) if "NOP" not in line]
+    jumps = [(index, re.search(r"BRA.*0x(\w+)", line)) for index, line in enumerate(lines)]
+    lengths = [index - int(jump[1], 16) // 16 + 1 for index, jump in jumps if jump]
+    finding, reading, _ = [length for length in lengths if length > 1]  # the loops
+    outputs = 2 * lanes
+    found = ceil(9 / (64 // outputs))
+    assert (len(lines) + (found - 1) * finding + 8 * reading) / outputs <= 150

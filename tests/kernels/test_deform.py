@@ -11,6 +11,7 @@ from pdconv.functional import deform_conv2d
 from ..support.deform_cases import (
     KINDS,
     LAYOUTS,
+    TOLERANCES,
     Case,
     arranged,
     assert_near,
@@ -21,8 +22,6 @@ from ..support.deform_cases import (
     plain,
     torchvisions,
 )
-
-TOLERANCES = {torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:2])

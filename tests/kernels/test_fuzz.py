@@ -27,9 +27,9 @@ ENOUGH_TO_REACH_ALL = 240
 ACTIVATIONS = ("input", "residual", "offset", "mask")
 # How often each of `Calls.FAMILIES` is drawn, and its budget. Emulation is slow, Triton's most.
 DIETS = {
-    "cpu": ([6, 6, 3, 3, 1, 3], 4_000_000),
-    "emulated": ([12, 1, 1, 2, 2, 12], 60_000),
-    "cuda": ([12, 1, 1, 2, 2, 12], 4_000_000),
+    "cpu": ([6, 6, 3, 3, 1, 3, 2], 4_000_000),
+    "emulated": ([12, 1, 1, 2, 2, 9, 5], 60_000),
+    "cuda": ([12, 1, 1, 2, 2, 9, 5], 4_000_000),
 }
 
 

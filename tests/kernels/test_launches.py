@@ -18,7 +18,7 @@ LAUNCHES = {
     "block": 8,
     "block with a shortcut": 11,
     "block with norms": 19,
-    "deformable": 2,
+    "deformable": 4,
 }
 
 

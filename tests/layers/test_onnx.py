@@ -8,7 +8,7 @@ from torch import nn
 
 import pdconv
 
-from ..support.layers import LAYERS, made
+from ..support.layers import DEFORMABLE_LAYERS, LAYERS, made
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore:Constant folding"
@@ -35,8 +35,8 @@ def test_the_tracing_exporter_writes_any_form_for_any_size(name, opset, tmp_path
     options = {"dynamo": False, "opset_version": opset, "dynamic_axes": axes}
     for form in (model, pdconv.fold(model), pdconv.fold(model, fused=True)):
         operators = exported(form, (example,), (x,), tmp_path / "a.onnx", **options)
-        assert ("DeformConv" in operators) == (name == "deform" and opset >= 19)
-        assert "DeformConv" not in operators or len(operators) < 10
+        assert ("DeformConv" in operators) == (name in DEFORMABLE_LAYERS and opset >= 19)
+        assert name != "deform" or opset < 19 or len(operators) < 10
 
 
 @pytest.mark.parametrize("options", [{"opset_version": 12}, {}], ids=str)

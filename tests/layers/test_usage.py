@@ -22,7 +22,8 @@ from ..support.oracle import assert_matches, forward, relative_error
 
 def stock(layer):
     """The layer with each branch and norm run by itself, where there is such a form."""
-    return layer.forward if hasattr(layer, "predictor") else lambda x: forward(layer, x)
+    is_deformable = hasattr(layer, "predictor") or hasattr(layer, "dcn")
+    return layer.forward if is_deformable else lambda x: forward(layer, x)
 
 
 def save_everything():

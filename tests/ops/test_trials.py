@@ -64,7 +64,7 @@ def test_right_and_quick_kernels_pass(kernels, name, dtype):
 
 
 @pytest.mark.skipif(HAS_GPU, reason="beside a GPU, Triton does not interpret")
-@pytest.mark.parametrize("name", ["dense", "block_norm", "deform"])
+@pytest.mark.parametrize("name", ["dense", "block_norm", "deform", "dcnv3", "dcnv4"])
 def test_the_gpus_kernels_pass(monkeypatch, name):
     start_process(monkeypatch, emulated=True)
     monkeypatch.setattr(trials, "_ROUNDS", 1)

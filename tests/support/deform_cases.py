@@ -10,6 +10,8 @@ from torchvision.ops import deform_conv2d as torchvision_deform_conv2d
 from pdconv import backend
 from pdconv.functional import deform_conv2d
 
+TOLERANCES = {torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
 
 @dataclass
 class Case:

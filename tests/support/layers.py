@@ -3,9 +3,12 @@
 import torch
 
 import pdconv
+from pdconv.ops.checks import check_activation
 
 from .oracle import randomised
 from .strategies import NAMES
+
+torch.fx.wrap("check_activation")
 
 IMAGES, CLIPS = (2, 2, 4, 5), (1, 2, 2, 3, 3)
 DIFFERENCE_LAYERS = {
@@ -17,15 +20,36 @@ DIFFERENCE_LAYERS = {
     "block": (lambda: pdconv.DiffBlock2d(2, 3, NAMES[2:], downsample=True), IMAGES),
     "block_norm": (lambda: pdconv.DiffBlock2d(2, 2, NAMES[:2], norm=True), IMAGES),
 }
-LAYERS = DIFFERENCE_LAYERS | {
-    "deform": (lambda: pdconv.ModulatedDeformConv2d(2, 3, 3, padding=1), IMAGES)
+
+
+class OnPlanes(torch.nn.Module):
+    """Gives DCNv3 and DCNv4 the order of axes that the other layers have."""
+
+    def __init__(self, kind, **options):
+        super().__init__()
+        self.dcn = kind(4, group=2, **options)
+
+    def forward(self, input):
+        check_activation("input", input, (4,))
+        x = input.permute(0, 2, 3, 1)
+        if isinstance(self.dcn, pdconv.DCNv3):
+            return self.dcn(x).permute(0, 3, 1, 2)
+        return self.dcn(x.flatten(1, 2), x.shape[1:3]).reshape_as(x).permute(0, 3, 1, 2)
+
+
+DEFORMABLE_LAYERS = {
+    "deform": (lambda: pdconv.ModulatedDeformConv2d(2, 3, 3, padding=1), IMAGES),
+    "dcnv3": (lambda: OnPlanes(pdconv.DCNv3, offset_scale=0.7, remove_center=True), (2, 4, 4, 5)),
+    "dcnv4": (lambda: OnPlanes(pdconv.DCNv4, center_feature_scale=True), (2, 4, 4, 5)),
 }
+LAYERS = DIFFERENCE_LAYERS | DEFORMABLE_LAYERS
 
 
 def made(name):
     layer = randomised(LAYERS[name][0]()).double()
-    for parameter in layer.predictor.parameters() if hasattr(layer, "predictor") else ():
-        torch.nn.init.normal_(parameter, std=0.3)
+    for parameter in layer.parameters() if name in DEFORMABLE_LAYERS else ():
+        if not parameter.any():
+            torch.nn.init.normal_(parameter, std=0.3)
     return layer
 
 

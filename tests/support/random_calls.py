@@ -39,7 +39,7 @@ def integers(*shape, most=2):
 class Calls:
     """Each method in `FAMILIES` makes a call, of at most about `budget` multiplications."""
 
-    FAMILIES = ("depthwise", "dense", "stencil", "block", "batch_norm", "deform")
+    FAMILIES = ("depthwise", "dense", "stencil", "block", "batch_norm", "deform", "dcn")
 
     def __init__(self, random, dtype, budget, general_dense):
         self.random, self.dtype, self.budget = random, dtype, budget
@@ -249,6 +249,26 @@ class Calls:
 
         wide = {name for name in ("offset", "mask") if self.chance(0.3)}
         return Call(f"deform_conv2d {window}", function, tensors, wide=wide)
+
+    def dcn(self):
+        group, kernel, packed = self.count(5), self.pair(1, 2, 3, 3, 3, 5), self.chance()
+        channels = group * self.channels(40)
+        hollow = prod(kernel) % 2 == 1 and kernel != (1, 1) and self.chance(0.3)
+        samples = group * (prod(kernel) - hollow)
+        window, least, _ = self.window(kernel, strided=True)
+        x = integers(*self.shape(channels, prod(kernel) * 50, least))
+        size = torch.conv2d(x[:0, :1], x.new_empty(1, 1, *kernel), **window).shape[2:]
+        widths = {"offset": 2 * samples, "mask": samples}
+        widths = {"offset": -(-3 * samples // 8) * 8} if packed else widths
+        fields = {name: integers(len(x), n, *size, most=8) / 4 for name, n in widths.items()}
+        settings = (kernel, *window.values(), group, self.random.choice([1, 1, 0.5, 2]), hollow)
+        core = functional.dcnv4 if packed else functional.dcnv3
+
+        def function(**tensors):
+            return core(*(x.movedim(1, 3) for x in tensors.values()), *settings).movedim(3, 1)
+
+        wide = {name for name in fields if self.chance(0.3)}
+        return Call(f"{core.__name__} {settings}", function, {"input": x, **fields}, wide=wide)
 
 
 class _Norm(nn.Module):

@@ -15,6 +15,12 @@
 #define PDCONV_INLINE inline __attribute__((always_inline))
 #define PDCONV_INLINE_LAMBDA __attribute__((always_inline))
 #define PDCONV_UNROLL _Pragma("GCC unroll 32")
+// Lets the compiler vectorise the loop that follows without proving that its arrays are apart.
+#ifdef __clang__
+#define PDCONV_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define PDCONV_INDEPENDENT _Pragma("GCC ivdep")
+#endif
 // Sanitised builds avoid masked instructions, which AddressSanitizer cannot see.
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
 #define PDCONV_MASK_REGISTERS 1

@@ -4,16 +4,9 @@
 
 #include "cpu/base/box.h"
 #include "cpu/base/parallel.h"
-#include "cpu/deform/spans.h"
+#include "cpu/base/spans.h"
 #include "cpu/paths.h"
 #include "deform.h"
-
-// Lets the compiler vectorise the loop that follows without proving that its arrays are apart.
-#ifdef __clang__
-#define PDCONV_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
-#else
-#define PDCONV_INDEPENDENT _Pragma("GCC ivdep")
-#endif
 
 namespace pdconv::cpu {
 

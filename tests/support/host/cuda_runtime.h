@@ -8,6 +8,7 @@
 #include <cstring>
 #include <functional>
 #include <tuple>
+#include <utility>
 
 #define __global__
 #define __device__
@@ -70,12 +71,8 @@ T __shfl_xor_sync(unsigned, T value, int flip) {
   return host::same_bits<T>(host::exchange(host::same_bits<uint64_t>(value), host::lane() ^ flip));
 }
 
-template <class T>
-T atomicAdd(T* address, T value) {
-  const T old = *address;
-  *address = old + value;
-  return old;
-}
+inline int atomicExch(int* address, int value) { return std::exchange(*address, value); }
+inline int atomicMax(int* address, int value) { return atomicExch(address, max(*address, value)); }
 
 template <class T>
 T __ldg(const T* address) {
@@ -84,6 +81,7 @@ T __ldg(const T* address) {
 
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return (uint64_t{high} << 32 | low) >> (shift & 31);
 }

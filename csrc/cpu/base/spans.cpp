@@ -1,4 +1,4 @@
-#include "cpu/deform/spans.h"
+#include "cpu/base/spans.h"
 
 #include <algorithm>
 
