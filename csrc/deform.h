@@ -114,8 +114,6 @@ struct DeformShape : SamplingGrid {
         group_channels(weight.size[1]),
         group_out_channels(out_channels / (channels / group_channels)) {}
 
-  bool depthwise() const { return group_channels == 1 && group_out_channels == 1; }
-
   // The sample of an output pixel's tap.
   template <class R>
   Sample<R> locate(int row, int column, int tap_row, int tap_column, R dy, R dx, R mask) const {

@@ -5,7 +5,6 @@
 #include <tuple>
 #include <vector>
 
-
 #include "aggregate.h"
 #include "cpu/paths.h"
 #include "deform.h"
@@ -76,12 +75,6 @@ Path deform_backward(int threads, const Geometry& geometry, const View& grad, co
                      const View& offset, const View& mask, const View& weight, const View& grad_x,
                      const View& grad_offset, const View& grad_mask, const View& grad_weight);
 
-// Whether the products of bf16 tensors are made in bf16 on this processor.
-bool multiplies_bf16();
-
-// Whether `stage_forward` runs on this processor.
-bool multiplies_int8();
-
 Path aggregate_forward(int threads, const Geometry& geometry, const Window& window, const View& x,
                        const View& offset, const View& mask, const View& scale, const View& weight,
                        const View& bias, const View& out);
@@ -90,6 +83,12 @@ Path aggregate_backward(int threads, const Geometry& geometry, const Window& win
                         const View& grad, const View& x, const View& offset, const View& mask,
                         const View& scale, const View& weight, const View& grad_x,
                         const View& grad_offset, const View& grad_mask, const View& grad_weight);
+
+// Whether the products of bf16 tensors are made in bf16 on this processor.
+bool multiplies_bf16();
+
+// Whether `stage_forward` runs on this processor.
+bool multiplies_int8();
 
 // Whether the dense kernels use Winograd's method for this layer, given enough pixels.
 bool suits_winograd(const Stencil& stencil, Index group_inputs, Index group_outputs);

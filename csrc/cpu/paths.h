@@ -26,9 +26,8 @@ constexpr Path kLargeCells = "winograd in large cells";
 constexpr Path kWideWinograd = "wide winograd";
 constexpr Path kFewChannels = "few channels";
 
-// Deformable convolution: dense or grouped, and depthwise.
+// Deformable convolution: dense or grouped.
 constexpr Path kSampledProduct = "sampled product";
-constexpr Path kSampledFilter = "sampled filter";
 
 // The block, the dense stencil and deformable convolution, where their operands are narrow.
 constexpr Path kBFloat16Products = "bf16 products";

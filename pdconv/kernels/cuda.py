@@ -18,9 +18,18 @@ from .interface import KernelError, Kernels
 from .precision import convolutions_use_tf32
 
 _PRODUCTS = ("dense", "block")
-_TRITON_ENTRIES = ("dense_forward", "dense_backward", "block_forward", "block_backward")
+_TRITON_ENTRIES = (
+    "dense_forward",
+    "dense_backward",
+    "block_forward",
+    "block_backward",
+    "fused_deform_forward",
+    "fused_deform_backward",
+)
 # The block keeps its 1x1 in shared memory.
 _MAX_BLOCK_WIDTH = 256
+# The depth of a tensor core's product. Fewer channels in an offset group would leave it part empty.
+_LEAST_FUSED_CHANNELS = 16
 
 
 class CudaKernels(DeformOnCuda):
@@ -47,6 +56,11 @@ class CudaKernels(DeformOnCuda):
         if operator in _PRODUCTS and not _has_tensor_cores(x.device.index):
             return "Triton uses tensor cores only from compute capability 8.0 on"
         return None
+
+    def fuses(self, x: Tensor, group_channels: int) -> bool:
+        is_rounded = x.element_size() == 2 or (x.dtype == torch.float32 and convolutions_use_tf32())
+        has_means = _has_triton() and _has_tensor_cores(x.device.index)
+        return is_rounded and has_means and group_channels >= _LEAST_FUSED_CHANNELS
 
     def run(self, entry: str, arguments: tuple[Any, ...]) -> str:
         in_triton = entry in _TRITON_ENTRIES

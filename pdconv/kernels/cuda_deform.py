@@ -1,4 +1,8 @@
-"""Deformable convolution on a GPU: our sampling kernels around PyTorch's matrix products."""
+"""Deformable convolution on a GPU.
+
+Where tensor cores can take it, it is fused. Otherwise the samples are stored, as the columns of
+PyTorch's matrix products.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,6 +18,15 @@ _PATH = "CUDA C++ and cuBLAS"
 
 
 class DeformOnCuda(AggregateOnCuda):
+    def fuses(self, x: Tensor, group_channels: int) -> bool:
+        """Whether Triton takes an ungrouped layer with so many channels in an offset group."""
+        raise NotImplementedError
+
+    def _is_fused(self, x: Tensor, offset: Tensor, weight: Tensor) -> bool:
+        channels = x.shape[1]
+        group_channels = channels // _window(offset, weight).groups
+        return weight.shape[1] == channels and self.fuses(x, group_channels)
+
     def deform_forward(
         self,
         geometry: Sequence[int],
@@ -25,6 +38,9 @@ class DeformOnCuda(AggregateOnCuda):
         out: Tensor,
     ) -> str:
         matrices = _matrices(weight, x)
+        if self._is_fused(x, offset, weight):
+            sampling = _sampling(geometry, x, offset, mask, weight)
+            return self.fused_deform_forward(*sampling[:5], matrices, bias, out)
         groups, outputs, _ = matrices.shape
         for images, sampling in _chunks(geometry, x, offset, mask, weight):
             columns = _new_columns(sampling, matrices)
@@ -51,6 +67,12 @@ class DeformOnCuda(AggregateOnCuda):
         grad_weight: Maybe,
     ) -> str:
         matrices = _matrices(weight, x)
+        if self._is_fused(x, offset, weight):
+            sampling = _sampling(geometry, x, offset, mask, weight)
+            lists = None if grad_x is None else self._lists_by_tap(sampling)
+            given = (geometry, sampling.window, channels_last(grad), sampling.x, offset, mask)
+            wanted = (grad_x, grad_offset, grad_mask, grad_weight)
+            return self.fused_deform_backward(*given, matrices, lists, *wanted)
         run = weight.shape[1]
         sums = None if grad_weight is None else grad_weight.zero_().permute(0, 2, 3, 1)
         for images, sampling in _chunks(geometry, x, offset, mask, weight):
@@ -67,12 +89,15 @@ class DeformOnCuda(AggregateOnCuda):
         return _PATH
 
 
+def _window(offset: Tensor, weight: Tensor) -> Window:
+    kernel = weight.shape[2:]
+    return Window(kernel[0], kernel[1], offset.shape[1] // (2 * kernel.numel()))
+
+
 def _sampling(
     geometry: Sequence[int], x: Tensor, offset: Tensor, mask: Maybe, weight: Tensor
 ) -> Sampling:
-    kernel = weight.shape[2:]
-    window = Window(kernel[0], kernel[1], offset.shape[1] // (2 * kernel.numel()))
-    return Sampling(geometry, window, channels_last(x), offset, mask, None)
+    return Sampling(geometry, _window(offset, weight), channels_last(x), offset, mask, None)
 
 
 def _chunks(

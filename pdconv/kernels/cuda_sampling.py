@@ -1,4 +1,4 @@
-"""The GPU's deformable sampling kernels, which csrc/cuda/kernels.h describes."""
+"""The GPU's deformable sampling kernels. csrc/cuda/kernels.h describes those in CUDA C++."""
 
 from collections.abc import Sequence
 
@@ -74,3 +74,35 @@ class SamplingKernels(Kernels):
         partials: Tensor,
     ) -> None:
         """Partial sums of a depthwise weight's gradient."""
+
+    @entry_point
+    def fused_deform_forward(
+        self,
+        geometry: Sequence[int],
+        window: Window,
+        x: Tensor,
+        offset: Tensor,
+        mask: Maybe,
+        matrix: Tensor,
+        bias: Maybe,
+        out: Tensor,
+    ) -> None:
+        """In Triton. `x` is channels-last, and `matrix` is (output, tap, channel) in its dtype."""
+
+    @entry_point
+    def fused_deform_backward(
+        self,
+        geometry: Sequence[int],
+        window: Window,
+        grad: Tensor,
+        x: Tensor,
+        offset: Tensor,
+        mask: Maybe,
+        matrix: Tensor,
+        lists: Sequence[Tensor] | None,
+        grad_x: Maybe,
+        grad_offset: Maybe,
+        grad_mask: Maybe,
+        grad_weight: Maybe,
+    ) -> None:
+        """`grad` is channels-last too. `grad_x` needs `lists`, with one for each cell and tap."""

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(HAS_GPU, reason="the emulated GPU has no Triton 
 
 # Kernels whose size is that of the weights.
 SMALL = ("_arrange", "_add_up", "fold_forward", "fold_backward")
-# Ours in a step. The deformable layer also has PyTorch's products and copies.
+# Ours in a step. The deformable layer also has PyTorch's copies and fills.
 LAUNCHES = {
     "depthwise": 6,
     "9x9 depthwise": 5,
@@ -18,7 +18,7 @@ LAUNCHES = {
     "block": 8,
     "block with a shortcut": 11,
     "block with norms": 19,
-    "deformable": 4,
+    "deformable": 6,
 }
 
 

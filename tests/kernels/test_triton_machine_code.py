@@ -24,6 +24,7 @@ CASES = {
         "block,240,240,bfloat16,interleaved",
         "radial-block,60,120,tf32,interleaved,8,72,norm",
         "1x1,120,24,bfloat16,planar",
+        "deform,128,128,tf32,planar",
     ],
     87: [
         "stdc,48,48,float16,interleaved",
@@ -43,6 +44,7 @@ CASES = {
         "block,48,48,bfloat16,planar",
         "3x3,24,24,float64,interleaved",
         "block,24,24,float32,interleaved",
+        "deform,256,256,bfloat16,interleaved",
     ],
 }
 
@@ -62,7 +64,9 @@ def test_kernels_use_tensor_cores_and_wide_loads_and_do_not_spill(architecture):
         assert kernel["tensor_cores"] == multiplies, kernel
         # A block's thread keeps the weights of all its channels, and so takes few.
         few = "block" in operator and (operator, dtype) != ("block", "tf32")
-        if channels != "3":
+        if operator == "deform":  # offsets and masks come singly
+            assert kernel["load_bits"][-1] == 128, kernel
+        elif channels != "3":
             assert kernel["load_bits"][0] >= (64 if few else 128), kernel
 
 

@@ -11,6 +11,8 @@ from tempfile import NamedTemporaryFile
 import torch
 
 from pdconv.kernels import triton as kernels
+from pdconv.kernels.cuda_aggregate import channels_last
+from pdconv.kernels.interface import Window
 from pdconv.kernels.triton.races import disassemble
 from pdconv.ops.layouts import empty, like
 from pdconv.stencil import POINT, Stencil
@@ -33,7 +35,7 @@ def launch_case(
     architecture, operator, channels, outputs, dtype, layout, batch=8, side=72, norm=""
 ):
     channels, outputs, batch, side = map(int, (channels, outputs, batch, side))
-    stencil = STENCILS[operator]
+    stencil = STENCILS["3x3" if operator == "deform" else operator]
     size = (8, side, side) if operator == "stdc" else (side, side)
     x = torch.empty(batch, *size, channels, dtype=getattr(torch, dtype.replace("tf32", "float32")))
     x = x.movedim(-1, 1) if layout == "interleaved" else x.view(batch, channels, *size)
@@ -44,7 +46,15 @@ def launch_case(
         return torch.empty(shape, dtype=torch.promote_types(x.dtype, torch.float32))
 
     bias = parameter(outputs)
-    if "block" in operator:
+    if operator == "deform":
+        given = (start[0], (1,) * 6, Window(3, 3, 1))
+        fields = [empty(x, (batch, count, *size)) for count in (18, 9)]
+        inputs = (channels_last(x), *fields, x.new_empty(outputs, 9, channels))
+        lists = (*torch.empty(2, 4, dtype=torch.int32), parameter(4))
+        grads = (x, *fields, parameter(outputs, channels, 3, 3))
+        kernels.fused_deform_forward(*given, *inputs, bias, y)
+        kernels.fused_deform_backward(*given, channels_last(y), *inputs, lists, *grads)
+    elif "block" in operator:
         matrix, affine = parameter(outputs, channels), parameter(2, channels) if norm else None
         inputs = (x, parameter(channels, taps), parameter(channels), affine, matrix)
         kernels.block_forward(*start, *inputs, None if outputs == channels else matrix, bias, y)

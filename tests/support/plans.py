@@ -40,6 +40,10 @@ ROWS = {
     "_weight_gradient": "OUTPUTS",
     "_block_forward": "STRIPS",
     "_block_backward": "CHANNELS",
+    "_sample_and_multiply": "PIXELS",
+    "_gather_and_multiply": "PIXELS",
+    "_field_gradients": "PIXELS",
+    "_sampled_weight_gradient": "OUTPUTS",
 }
 # Hopper multiplies in the background only in tiles of so many rows.
 BACKGROUND_ROWS = 64
@@ -61,6 +65,9 @@ def run_layers():
         for x in (planar, planar.movedim(1, -1).contiguous().movedim(-1, 1)):
             for dtype in (None, torch.bfloat16, torch.float16):
                 step(layer, x.requires_grad_(), dtype)
+    layer = pdconv.ModulatedDeformConv2d(64, 64, 3, padding=1)
+    for dtype in (None, torch.bfloat16):
+        step(layer, torch.zeros(2, 64, 8, 8, requires_grad=True), dtype)
 
 
 def run_networks():
@@ -106,6 +113,8 @@ def kind(launch, tensors):
     arguments = named(launch, tensors)
     if not in_background(launch, tensors):
         return name, arguments.get("PRECISION")
+    if "lattice" in arguments:  # the deformable kernels, whose loops are never pipelined
+        return name, arguments["PRECISION"], launch.options["num_stages"]
     x = arguments["x"]
 
     def loaded(key):

@@ -38,6 +38,9 @@ class EmulatedKernels(CudaKernels):
             pytest.skip("beside a GPU, Triton compiles and does not interpret")
         return super().refusal(operator, x, training)
 
+    def fuses(self, x, group_channels):
+        return not HAS_GPU and super().fuses(x, group_channels)
+
     def _launch(self, kernel, *arguments):
         kernel(self.device, self.multiprocessors, self.shared_bytes, 0, self.scratch, *arguments)
 

@@ -175,7 +175,7 @@ Path deform_backward(int threads, const Geometry& geometry, const View& grad, co
   const Tensors tensors{grad, x, offset, mask, weight, grad_x, grad_offset, grad_mask, grad_weight};
   return with_operand_type(x.dtype, wants_pairs(shape, x), [&](auto real, auto operand) {
     backward<decltype(real), decltype(operand)>(threads, shape, tensors);
-    return kIsNarrow<decltype(operand)> ? paths::kBFloat16Products : deform_path(shape);
+    return kIsNarrow<decltype(operand)> ? paths::kBFloat16Products : paths::kSampledProduct;
   });
 }
 

@@ -217,69 +217,6 @@ class PairedTile {
   Buffer<Term> terms_;
 };
 
-// Sums the taps in registers, with no columns.
-template <class R>
-class DepthwiseTile {
- public:
-  DepthwiseTile(const DeformShape& shape, const Cells<R>& cells, const View& weight,
-                const View& bias)
-      : shape_(shape),
-        cells_(cells),
-        pitch_(pitch_for<R>(shape.channels + L - 1)),
-        weights_(Buffer<R>::zeros((shape.taps + 1) * pitch_)),
-        sums_(kTilePixels * pitch_) {
-    read_span(as_image(weight), {0, 0, shape.channels, 0, shape.taps},
-              Block<R>{&weights_[pitch_], pitch_, 1});
-    if (bias) std::copy_n(bias.at<R>(), shape.channels, weights_.data());
-  }
-
-  // The last vector may spill into the next slab's sums, which are written later.
-  void add(const R* cells, const Range& slab, const TapSamples<R>* samples, Index pixels) {
-    for (Index c = 0; c < slab.size(); c += kVectors * L) {
-      const Index vectors = std::min<Index>(kVectors, ceil_div(slab.size() - c, L));
-      filter(vectors, cells + c, slab.begin + c, samples, pixels);
-    }
-  }
-
-  Block<R> result() const { return {sums_.data(), pitch_, 1}; }
-
- private:
-  static constexpr int L = kLanes<R>;
-  static constexpr int kVectors = 4;
-
-  template <int Vectors = kVectors>
-  void filter(Index vectors, const R* cells, Index channel, const TapSamples<R>* samples,
-              Index pixels) {
-    if constexpr (Vectors > 1) {
-      if (vectors < Vectors) return filter<Vectors - 1>(vectors, cells, channel, samples, pixels);
-    }
-    const Index right = cells_.pitch;
-    const Index down = right * shape_.cell_row();
-    for (Index p = 0; p < pixels; ++p) {
-      const R* weights = &weights_[channel];
-      Vec<R> sum[Vectors];
-      PDCONV_UNROLL
-      for (int v = 0; v < Vectors; ++v) sum[v] = load(weights + v * L);
-      for (int k = 0; k < shape_.taps; ++k) {
-        const Corners<R> corners(samples[k], p, right, down);
-        weights += pitch_;
-        PDCONV_UNROLL
-        for (int v = 0; v < Vectors; ++v) {
-          sum[v] += corners.value(cells + v * L) * load(weights + v * L);
-        }
-      }
-      PDCONV_UNROLL
-      for (int v = 0; v < Vectors; ++v) store(&sums_[p * pitch_ + channel + v * L], sum[v]);
-    }
-  }
-
-  const DeformShape& shape_;
-  const Cells<R>& cells_;
-  const Index pitch_;
-  Buffer<R> weights_;  // the bias, and then a row for each tap
-  Buffer<R> sums_;
-};
-
 template <class R, class Tile, class Weight>
 void forward(int threads, const DeformShape& shape, const View& x, const View& offset,
              const View& mask, const Weight& weight, const View& bias, const View& out) {
@@ -335,10 +272,8 @@ Path deform_forward(int threads, const Geometry& geometry, const View& x, const 
                                 bias, out);
       return paths::kBFloat16Products;
     } else {
-      const auto run =
-          shape.depthwise() ? forward<R, DepthwiseTile<R>, View> : forward<R, DenseTile<R>, View>;
-      run(threads, shape, x, offset, mask, weight, bias, out);
-      return deform_path(shape);
+      forward<R, DenseTile<R>>(threads, shape, x, offset, mask, weight, bias, out);
+      return paths::kSampledProduct;
     }
   });
 }

@@ -14,10 +14,6 @@ namespace pdconv::cpu {
 // for every instruction set.
 constexpr int kTilePixels = 96;
 
-inline Path deform_path(const DeformShape& shape) {
-  return shape.depthwise() ? paths::kSampledFilter : paths::kSampledProduct;
-}
-
 // No pair may span two groups, of either kind.
 inline bool wants_pairs(const DeformShape& shape, const View& x) {
   const bool even =
@@ -57,13 +53,6 @@ void for_each_weight_group(const DeformShape& shape, const Range& slab, Body&& b
     body(Range{first, end}, range_of(group * shape.group_out_channels, shape.group_out_channels));
     first = end;
   }
-}
-
-// A depthwise weight (C, 1, kh, kw) as one image of C channels whose pixels are the taps.
-inline View as_image(View weight) {
-  std::swap(weight.size[kBatch], weight.size[kChannel]);
-  std::swap(weight.stride[kBatch], weight.stride[kChannel]);
-  return weight;
 }
 
 // One tap's samples over a tile.

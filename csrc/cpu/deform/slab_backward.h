@@ -50,7 +50,7 @@ class SlabBackward {
         wanted_(wanted),
         pitch_(pitch),
         tap_size_(pitch * shape.group_out_channels),
-        grad_pitch_(shape.depthwise() ? pitch : pitch_for<R>(most_outputs())),
+        grad_pitch_(pitch_for<R>(most_outputs())),
         cells_(reads() ? shape.cells() * pitch : 0),
         grad_cells_(wanted.x ? shape.cells() * pitch : 0),
         weights_(Buffer<R>::zeros(shape.taps * tap_size_ + L)),
@@ -100,12 +100,8 @@ class SlabBackward {
     if (wanted_.weight)
       operands.grad_pixels = operands.for_grad_pixels.over_pixels(grads, grads.box);
     for (int k = 0; k < shape_.taps; ++k, dots += 4 * kTilePixels) {
-      if (shape_.depthwise()) {
-        visit_tap<true>(k, samples[k], tile.size(), dots);
-        continue;
-      }
       if (wanted_.x || wanted_.dots) multiply_tap(k, first, tile.size(), false, operands);
-      visit_tap<false>(k, samples[k], tile.size(), dots);
+      visit_tap(samples[k], tile.size(), dots);
       if (wanted_.weight) multiply_tap(k, first, tile.size(), true, operands);
     }
   }
@@ -128,10 +124,6 @@ class SlabBackward {
 
   // `packed` is (tap, output channel within its group, channel of the slab).
   void move_weights(Move move, const View& weight, const Buffer<R>& packed) const {
-    if (shape_.depthwise()) {
-      return move(as_image(weight), {0, slab_.begin, slab_.size(), 0, shape_.taps},
-                  {packed.data(), tap_size_, 1});
-    }
     for_each_weight_group(shape_, slab_, [&](const Range& channels, const Range& outputs) {
       const Index within = channels.begin % shape_.group_channels;
       for (Index o = 0; o < outputs.size(); ++o) {
@@ -183,38 +175,33 @@ class SlabBackward {
     });
   }
 
-  template <bool Depthwise>
-  void visit_tap(int tap, const TapSamples<R>& samples, Index pixels, R* dots) {
-    if (!wanted_.x) return visit_samples<Depthwise, true, false>(tap, samples, pixels, dots);
-    if (!reads()) return visit_samples<Depthwise, false, true>(tap, samples, pixels, dots);
-    visit_samples<Depthwise, true, true>(tap, samples, pixels, dots);
+  void visit_tap(const TapSamples<R>& samples, Index pixels, R* dots) {
+    if (!wanted_.x) return visit_samples<true, false>(samples, pixels, dots);
+    if (!reads()) return visit_samples<false, true>(samples, pixels, dots);
+    visit_samples<true, true>(samples, pixels, dots);
   }
 
   // The one pass over the corners. It replaces each column's gradient by the column itself.
-  template <bool Depthwise, bool Reads, bool Scatters>
-  void visit_samples(int tap, const TapSamples<R>& samples, Index pixels, R* dots) {
+  template <bool Reads, bool Scatters>
+  void visit_samples(const TapSamples<R>& samples, Index pixels, R* dots) {
     const Index pitch = pitch_;
     const Index down = pitch * shape_.cell_row();
     const Index last = (slab_.size() - 1) / L * L;
     const Mask<R> last_lanes = first_lanes<R>(static_cast<int>(slab_.size() - last));
     const R* cells = cells_.data();
-    const R* weights = &weights_[tap * tap_size_];
     R* grad_cells = grad_cells_.data();
-    R* grad_weights = &grad_weights_[tap * tap_size_];
-    R* row = Depthwise ? grads_.data() : columns_.data();
+    R* row = columns_.data();
     for (Index p = 0; p < pixels; ++p, row += pitch) {
       const Corners<R> corners(samples, p, pitch, down);
       Vec<R> dot[4] = {};
       const auto visit = [&](Index c, bool ragged) PDCONV_INLINE_LAMBDA {
-        const Vec<R> incoming = load(row + c);
-        Vec<R> grad = Depthwise ? incoming * load(weights + c) : incoming;
+        Vec<R> grad = load(row + c);
         if (ragged) grad = last_lanes ? grad : Vec<R>{};
         if constexpr (Reads) {
           const Vec<R> value = corners.value(cells + c);
           PDCONV_UNROLL
           for (int i = 0; i < 4; ++i) dot[i] += grad * load(cells + c + corners.at[i]);
-          Depthwise ? store(grad_weights + c, load(grad_weights + c) + incoming * value)
-                    : store(row + c, value);
+          store(row + c, value);
         }
         if constexpr (Scatters) {
           PDCONV_UNROLL
