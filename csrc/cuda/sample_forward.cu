@@ -90,9 +90,10 @@ static __global__ void __launch_bounds__(kThreads, kLeastBlocks<T> - 2 * (Halves
       }
     }
   }
-  if (Kind == Result::kColumns || !reads) return;
+  if (Kind != Result::kColumns && reads) {
 #pragma unroll
-  for (int h = 0; h < Halves; ++h) store<N>(out + h * half, sums[h]);
+    for (int h = 0; h < Halves; ++h) store<N>(out + h * half, sums[h]);
+  }
 }
 
 }  // namespace sampling
