@@ -114,7 +114,8 @@ class Station {
     const Range columns = out.box.columns;
     const Index most = std::max<Index>(tuning::kStagePieceBytes / (layer_.inputs * sizeof(float)),
                                        tuning::kLeastStagePiecePixels);
-    const Index step = round_up(ceil_div(columns.size(), ceil_div(columns.size(), most)), 2);
+    const Index step = round_up(ceil_div(columns.size(), ceil_div(columns.size(), most)),
+                                tuning::kStagePieceMultiple);
     for (Index x = columns.begin; x < columns.end; x += step) {
       Box piece = skip.box;
       piece.columns = overlap(columns, range_of(x, step));

@@ -134,9 +134,10 @@ constexpr Index kMostBlockPixelBytes = 512;
 constexpr Index kStageRingTiles = 2;
 constexpr Index kLeastStageColumns = 40;
 // Hidden values are made in pieces that stay in the first cache, if those have enough pixels to
-// amortise the weights. Estimated.
-constexpr Index kStagePieceBytes = 12 << 10;
-constexpr Index kLeastStagePiecePixels = 24;
+// amortise the weights, in multiples of the rows that a product keeps in registers. Adjusted.
+constexpr Index kStagePieceBytes = 24 << 10;
+constexpr Index kLeastStagePiecePixels = 48;
+constexpr Index kStagePieceMultiple = 6;
 
 // ---- Deformable convolution
 
