@@ -93,18 +93,24 @@ class AggregateOnCuda(SamplingKernels):
         return "CUDA C++"
 
     def _through_samples(
-        self, sampling: Sampling, taps: Maybe, run: int, grad: Tensor, grad_x: Maybe, *fields: Maybe
+        self,
+        sampling: Sampling,
+        taps: Maybe,
+        run: int,
+        grad: Tensor,
+        grad_x: Maybe,
+        grad_offset: Maybe,
+        grad_mask: Maybe,
     ) -> None:
         """From the gradient of what `sample_forward` wrote to those of the input and the fields."""
-        grad_offset, grad_mask = fields
         values = (taps, run, grad)
+        given = (*sampling, *values, grad_offset, grad_mask)
         if grad_x is None:
             if grad_offset is not None or grad_mask is not None:
-                unlisted = (False, None, None, None)
-                self.sample_differentiate(*sampling, *values, grad_offset, grad_mask, *unlisted)
+                self.sample_differentiate(*given, False, None, None, None)
             return
         lists = Lists.empty(sampling, 1).as_arguments()
-        self.sample_differentiate(*sampling, *values, grad_offset, grad_mask, _is_ordered(), *lists)
+        self.sample_differentiate(*given, _is_ordered(), *lists)
         with written_channels_last(grad_x) as result:
             place = (sampling.geometry, sampling.window, sampling.offset)
             self.sample_gather(*place, *values, *lists, result)

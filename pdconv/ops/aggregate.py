@@ -97,8 +97,8 @@ class Aggregate(Call):
         wanted = (grad_x, grad_offset, self._unpacked(grad_offset, grad_mask), grad_weight)
         if all(grad is None for grad in wanted):
             return ""
-        given = (self.geometry, self.window, incoming.grad)
-        return kernels.aggregate_backward(*given, *self._sampled(), *wanted)
+        given = (self.geometry, self.window, incoming.grad, *self._sampled(), *wanted)
+        return kernels.aggregate_backward(*given)
 
     def stock(self) -> Results:
         return (stock(*self._as_convolution(), self.geometry),)

@@ -32,6 +32,7 @@ CASES = {
         "block,120,120,float16,interleaved,8,72,norm",
         "block,24,48,tf32,interleaved",
         "3x3,3,60,tf32,planar",
+        "deform,60,64,bfloat16,interleaved",
         "1x1,60,24,tf32,planar,8,74",  # planes of 4 times an odd number of pixels
     ],
     90: [
@@ -65,7 +66,7 @@ def test_kernels_use_tensor_cores_and_wide_loads_and_do_not_spill(architecture):
         # A block's thread keeps the weights of all its channels, and so takes few.
         few = "block" in operator and (operator, dtype) != ("block", "tf32")
         if operator == "deform":  # offsets and masks come singly
-            assert kernel["load_bits"][-1] == 128, kernel
+            assert kernel["load_bits"][-1] >= (64 if channels == "60" else 128), kernel
         elif channels != "3":
             assert kernel["load_bits"][0] >= (64 if few else 128), kernel
 

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import Maybe, Window
-from .deform_forward import line_tile, options, pixels_in_a_tile
+from .deform_forward import line_tile, options, pixels_in_a_tile, sample_tile
 from .launches import Gpu, Launch, planned
 from .partial_sums import summed
 from .pixels import Pixels, extent, pixel_tile, pixels, read, tile_count, tile_side, write
@@ -60,7 +60,7 @@ def _plan_input(
         OUTPUTS=line_tile(gpu, grad, grad.channels.value, 2),
         CHANNELS=channels,
         **arithmetic(gpu, grad.data),
-        **options(8 if tile_pixels > 16 else 4),
+        **options(8 if tile_pixels > 16 else 4, all_registers=grad.data.element_size() > 2),
     )
 
 
@@ -78,7 +78,7 @@ def _plan_fields(
         size=extent(grad),
         PIXELS=tile_pixels,
         OUTPUTS=line_tile(gpu, grad, grad.channels.value),
-        CHANNELS=line_tile(gpu, x, lattice.group_channels.value),
+        CHANNELS=sample_tile(gpu, x, lattice.group_channels.value),
         **arithmetic(gpu, x.data),
         **options(4),
     )
@@ -99,7 +99,7 @@ def _plan_weight(
     lattice = lattice_of(geometry, window, x.channels.value)
     tensor_cores = on_tensor_cores(gpu, x.data)
     outputs = tile_side(grad.channels.value, 128 if tensor_cores else 32)
-    channels = line_tile(gpu, x, lattice.group_channels.value)
+    channels = sample_tile(gpu, x, lattice.group_channels.value)
     channel_tiles = window.groups * triton.cdiv(lattice.group_channels.value, channels)
     programs = window.taps * channel_tiles * triton.cdiv(grad.channels.value, outputs)
     tile_pixels = 64 if tensor_cores else 16
@@ -119,7 +119,7 @@ def _plan_weight(
         OUTPUTS=outputs,
         CHANNELS=channels,
         **arithmetic(gpu, x.data),
-        **options(8 if outputs > 64 else 4),
+        **options(8 if outputs > 64 else 4, all_registers=outputs <= 64),
     )
     return summed(launch, parts, grad_weight, None)
 

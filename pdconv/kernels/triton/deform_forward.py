@@ -1,6 +1,7 @@
 """Deformable convolution whose samples go from registers straight into the matrix product."""
 
 from collections.abc import Sequence
+from math import gcd
 
 import triton
 import triton.language as tl
@@ -30,13 +31,13 @@ def fused_deform_forward(
     _plan((gpu, geometry, window), *map(pixels, (x, offset, mask, out)), matrix, bias)
 
 
-def options(warps: int, alone: bool = False) -> dict[str, int]:
+def options(warps: int, all_registers: bool = False) -> dict[str, int]:
     """Arithmetic stands between each load and its product, so there is nothing safe to pipeline.
 
-    Other programs hide the loads' latency instead: the registers leave room for two or three,
-    unless the tile is so large that it runs `alone`.
+    Other programs hide the loads' latency instead. The limit on registers leaves room for two or
+    three, except for the tiles that would spill without `all_registers`.
     """
-    registers = 255 if alone else 128 if warps == 8 else 168
+    registers = 255 if all_registers else 128 if warps == 8 else 168
     return {"num_warps": warps, "num_stages": 1, "maxnreg": registers}
 
 
@@ -44,6 +45,11 @@ def line_tile(gpu: Gpu, x: Pixels, count: int, lines: int = 1) -> int:
     """How many of `count` channels a tile takes: so many cache lines of each pixel."""
     widest = 128 * lines // x.data.element_size() if on_tensor_cores(gpu, x.data) else 16
     return tile_side(count, widest)
+
+
+def sample_tile(gpu: Gpu, x: Pixels, group_channels: int) -> int:
+    """A `line_tile` of eight loads at most, since each load of each corner takes registers."""
+    return line_tile(gpu, x, min(group_channels, 8 * gcd(group_channels, 8)))
 
 
 def pixels_in_a_tile(gpu: Gpu, x: Pixels, programs_for_each: int) -> int:
@@ -76,9 +82,9 @@ def _plan(
         size=extent(out),
         PIXELS=tile_pixels,
         OUTPUTS=outputs,
-        CHANNELS=line_tile(gpu, x, lattice.group_channels.value),
+        CHANNELS=sample_tile(gpu, x, lattice.group_channels.value),
         **arithmetic(gpu, x.data),
-        **options(8 if outputs > 64 else 4, alone=outputs > 128),
+        **options(8 if outputs > 64 else 4, all_registers=outputs != 128),
     )
 
 

@@ -7,8 +7,10 @@ import triton
 import triton.language as tl
 
 from ..interface import Window
+from .launches import INTERPRETED
 from .pixels import addresses, read, read_at, span
 
+_INTERPRETED = tl.constexpr(INTERPRETED)
 _FAR = tl.constexpr(2.0**30)
 
 
@@ -81,6 +83,19 @@ def corners(source, size, image, y, x, channel, wanted, REAL: tl.constexpr):
 
 
 @triton.jit
+def _finished(values):
+    """A copy that Triton cannot see through, and which the assembler removes.
+
+    Before Hopper, Triton would otherwise blend the corners in the product's layout, and spill.
+    """
+    if not _INTERPRETED and values.dtype == tl.float32:
+        values = tl.inline_asm_elementwise(
+            "mov.f32 $0, $1;", "=f,f", [values], tl.float32, is_pure=False, pack=1
+        )
+    return values
+
+
+@triton.jit
 def sampled(source, size, image, y, x, down, right, weight, channel, wanted):
     """The masked samples, in the source's dtype."""
     a, b, c, d = corners(source, size, image, y, x, channel, wanted, down.dtype)
@@ -88,7 +103,7 @@ def sampled(source, size, image, y, x, down, right, weight, channel, wanted):
     lower = down * weight
     values = a * (upper * (1 - right)) + b * (upper * right)
     values = values + c * (lower * (1 - right)) + d * (lower * right)
-    return values.to(source.data.dtype.element_ty)
+    return _finished(values).to(source.data.dtype.element_ty)
 
 
 @triton.jit
