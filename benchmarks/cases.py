@@ -14,7 +14,8 @@ from . import dcn
 
 Shape = tuple[int, ...]
 
-FIRST, LAST = LAYOUTS = ("channels-first", "channels-last")
+LAYOUTS = ("channels-first", "channels-last")
+FIRST, LAST = LAYOUTS
 ANY = "best-layout"  # pdconv runs channels-last, and the baselines run in both layouts
 RADIAL = ("conv", "central", "angular", "radial")
 
@@ -143,7 +144,8 @@ def _layers(gpu: bool) -> Iterator[tuple[str, Shape, str, Callable[[], nn.Module
 
 def _networks(gpu: bool) -> Iterator[tuple[str, Shape, str, Callable[[], nn.Module]]]:
     images, clips, maps = (24, 8, 16) if gpu else (4, 1, 4)
-    photos, create = (images, 3, 320, 320), models.create
+    photos = (images, 3, 320, 320)
+    create = models.create
     yield "sdnet", photos, "step", partial(create, "sdnet")
     yield "sdnet-norm", photos, "step", partial(create, "sdnet", norm=True)
     yield "sdnet-a", photos, "step", partial(create, "sdnet-a")

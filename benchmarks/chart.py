@@ -54,7 +54,8 @@ def draw(rows: Sequence[Row], machine: dict[str, str], path: Path) -> bool:
     for index, (title, groups) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(1, len(panels), index)
         labels = []
-        shortest = longest = 1.0
+        shortest = 1.0
+    longest = 1.0
         for row, (label, group) in enumerate(groups.items()):
             roles, note = _series(*group[0])
             labels.append(label + note)

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 # Relative errors in the L2 norm. Gradients get more, as a rounding can flip a ReLU or a max-pool.
-EXACT, ROUNDED = (2e-4, 5e-2), (3e-2, 0.15)
+EXACT = (2e-4, 5e-2)
+ROUNDED = (3e-2, 0.15)
 # In a deep network 16 bits lose more, so the branches' own error widens the limit, up to a point.
-MARGIN, CEILING = 4, 0.75
+MARGIN = 4
+CEILING = 0.75
 # Some gradients are zero but for rounding. They are judged against this share of the largest.
 NEGLIGIBLE = 1e-2
 # How far from fp32's the maps of a rounded form may be on average, in grey levels of 255. A peer

@@ -19,7 +19,9 @@ from .options import make_parser
 from .runner import Settings, measure
 from .sides import BRANCHES, STOCK
 
-WIDTH, BATCH, CROP = 32, 8, 64
+WIDTH = 32
+BATCH = 8
+CROP = 64
 
 
 def edge_network() -> nn.Module:
@@ -50,7 +52,8 @@ def train(network: nn.Module, image: Tensor, edges: Tensor, steps: int) -> None:
 
 @torch.no_grad()
 def check_folding(network: nn.Module, image: Tensor) -> None:
-    expected, folded = network(image), pdconv.fold(network)(image)
+    expected = network(image)
+    folded = pdconv.fold(network)(image)
     torch.testing.assert_close(folded, expected, rtol=1e-2, atol=1e-2 if image.is_cuda else 1e-4)
     print(
         f"Folded into plain torch.nn, it differs by {(folded - expected).abs().max():.1e} at most."
@@ -96,7 +99,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     if options.steps < 1 or not CROP <= options.size <= 2048:
         parser.error(f"--steps must be positive, and --size from {CROP} to 2048")
-    device, side = options.device, options.size
+    device = options.device
+    side = options.size
     # NASA's portrait of Eileen Collins, in the public domain, which scikit-image bundles.
     photo = Image.fromarray(require("skimage.data", "demo").astronaut()).resize((side, side))
     pixels = require("skimage.util", "demo").img_as_float32(photo)

@@ -22,10 +22,13 @@ def _convolution(layer: Any, x: Tensor) -> Tensor:
 
 
 def _block(block: Any, x: Tensor) -> Tensor:
-    bias, shortcut = block.pointwise.bias, None
+    bias = block.pointwise.bias
+    shortcut = None
     if block.shortcut is not None:
-        bias, shortcut = bias + block.shortcut.bias, block.shortcut.weight
-    weights, options = block.depthwise.weights, _mixing(block.depthwise)
+        bias = bias + block.shortcut.bias
+        shortcut = block.shortcut.weight
+    weights = block.depthwise.weights
+    options = _mixing(block.depthwise)
     options |= {"downsample": block.downsample, "input_norm": block.input_norm}
     return functional.diff_block2d(x, weights, block.pointwise.weight, bias, shortcut, **options)
 

@@ -89,8 +89,10 @@ class Temporal(Stock):
 
 class STDNet(Stock):
     def forward(self, clips: Tensor) -> Tensor:
-        network, length = self.source, clips.shape[2]
-        features, coarser = network.backbone(to_frames(clips)), None
+        network = self.source
+        length = clips.shape[2]
+        features = network.backbone(to_frames(clips))
+        coarser = None
         for index in (3, 2, 1, 0):
             refined, gate = network.stages[index](features[index], coarser, length)
             coarser = refined * gate if index else None

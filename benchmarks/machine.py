@@ -90,7 +90,8 @@ def rates(device: torch.device, precision: str) -> Rates:
         torch.randn(shape, device=device, dtype=dtype)
         for shape in [(side, side), (batch, 56, 56, 256), (256, 3, 3, 256)]
     )
-    image, kernel = image.movedim(3, 1), kernel.movedim(3, 1)
+    image = image.movedim(3, 1)
+    kernel = kernel.movedim(3, 1)
     clock = next(iter(CLOCKS[device.type].values()))
     stopwatches = {
         "copy": clock(lambda: target.copy_(source)),

@@ -44,7 +44,8 @@ def trace(call: Call, device: torch.device) -> Trace:
         held = torch.cuda.memory_allocated(device) - before
     else:
         levels = [0, *accumulate(event.nbytes() for event in events if event.name() == "[memory]")]
-        peak, held = max(levels), levels[-1]
+        peak = max(levels)
+        held = levels[-1]
     del result
     names = {event.name() for event in events}
     used = {label for part, label in LIBRARIES.items() if any(part in name for name in names)}

@@ -59,7 +59,8 @@ def _machine(results: Results, measured: Sequence[Result]) -> list[Sequence[str]
 
 
 def _verdict(verdict: Verdict) -> list[str]:
-    target, values = verdict.target, verdict.values
+    target = verdict.target
+    values = verdict.values
     return [
         f"{TITLES[target.family]}, {target.mode}",
         verdict.variant,

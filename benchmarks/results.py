@@ -9,7 +9,8 @@ from pdconv.models.files import atomic_path
 from .sides import BRANCHES, OURS, STOCK
 
 # No case should be slower than this share of best stock's speed, unless by less than the slack.
-LEAST_SPEEDUP, SLACK_MS = 0.9, 0.02
+LEAST_SPEEDUP = 0.9
+SLACK_MS = 0.02
 # A median this far above the fastest turn suggests that something else was running.
 UNSTEADY = 1.5
 

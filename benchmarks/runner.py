@@ -151,7 +151,8 @@ def _probe(
     results: Sequence[Result],
     device: torch.device,
 ) -> None:
-    ours, batch = sides[0], batches[sides[0].layout][0]
+    ours = sides[0]
+    batch = batches[sides[0].layout][0]
     # The counter's hooks cannot follow autograd.grad to an input that is a leaf.
     views = batch._replace(inputs=[x.view_as(x) for x in batch.inputs])
     flops, native = probes.count_flops(partial(ours, views))
@@ -164,19 +165,25 @@ def _probe(
     moved = 3 * read + 2 * written if case.mode == "step" else read + written
     for result in results:
         result.floor_ms = 1e3 * max(moved / rates.copy, flops / rates.gemm)
-        result.copy_gb_s, result.gemm_gflop_s = rates.copy / 1e9, rates.gemm / 1e9
+        result.copy_gb_s = rates.copy / 1e9
+        result.gemm_gflop_s = rates.gemm / 1e9
         result.versions = machine.versions()
 
     for index, side in enumerate(sides):
-        backend, peak, saved = [side.name], None, None
+        backend = [side.name]
+        peak = None
+        saved = None
         if side.in_torch:
             batch = batches[side.layout][0]
             traced = probes.trace(partial(side, batch), device)
             own = [machine.kernels_name(device)] if side.role == OURS and native else []
-            backend, peak = own + traced.libraries, traced.peak / MIB
+            backend = own + traced.libraries
+            peak = traced.peak / MIB
             if case.mode == "step" and case.layout == ANY:
                 held = probes.trace(partial(side.function, *batch.inputs), device).held
                 saved = held / MIB / case.shape[0]
         for result in results:
             figures = result.sides[index]
-            figures.backend, figures.peak_mib, figures.saved_mib = " + ".join(backend), peak, saved
+            figures.backend = " + ".join(backend)
+            figures.peak_mib = peak
+            figures.saved_mib = saved

@@ -21,7 +21,10 @@ from .literal import to_stock
 from .machine import has_bf16
 from .stock import Plain
 
-OURS, BRANCHES, STOCK, PLAIN = "pdconv", "branches", "best stock", "plain convolution"
+OURS = "pdconv"
+BRANCHES = "branches"
+STOCK = "best stock"
+PLAIN = "plain convolution"
 CPU = torch.device("cpu")
 OFFSET_PIXELS = 2.0  # the deviation of deformable offsets: zeros would flatter every gather
 

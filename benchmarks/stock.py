@@ -27,7 +27,8 @@ def kernel_matrix(branch: str, theta: float, size: int) -> Tensor:
         "angular": [(pixel, GRID[k]) for pixel, k in zip(GRID, CLOCKWISE, strict=True)],
         "radial": [((2 * dy, 2 * dx), (dy, dx)) for dy, dx in [GRID[4], *GRID[:4], *GRID[5:]]],
     }[branch]
-    matrix, centre = torch.zeros(9, size, size), size // 2
+    matrix = torch.zeros(9, size, size)
+    centre = size // 2
     for k, (plus, minus) in enumerate(pairs):
         matrix[k, centre + plus[0], centre + plus[1]] += 1
         if minus is not None:
@@ -61,7 +62,8 @@ class Convolution(Stock):
             self.register_buffer(f"matrix{index}", matrix.to(self.weights[0]))
 
     def forward(self, x: Tensor) -> Tensor:
-        source, weights = self.source, list(self.weights)
+        source = self.source
+        weights = list(self.weights)
         shares = None if self.logits is None else self.logits.softmax(0)
         if self.plane is not None:
             frames = max(self.sizes) // 2
@@ -88,7 +90,8 @@ class Convolution(Stock):
         return flat.unflatten(2, (self.sizes[index], -1))
 
     def convolve(self, x: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
-        source, radius = self.source, kernel.shape[-1] // 2
+        source = self.source
+        radius = kernel.shape[-1] // 2
         if self.plane is None:
             padding = [source.padding[i] + (radius - 1) * source.dilation[i] for i in range(2)]
             return F.conv2d(x, kernel, bias, source.stride, padding, source.dilation, source.groups)

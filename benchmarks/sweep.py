@@ -29,7 +29,9 @@ AGGREGATING = ("DCNv3", "DCNv4")
 LAYERS = (*IMAGES, *CLIPS, "DiffBlock2d", "Fused", *DEFORMABLE, "CPDC3d", *AGGREGATING)
 PRECISIONS = ("fp32", "bf16")
 # These keep a case near a second. torchvision's operator is that much slower than a convolution.
-MAX_ELEMENTS, MAX_PRODUCTS, DEFORMABLE_COST = 2_000_000, 600_000_000, 16
+MAX_ELEMENTS = 2_000_000
+MAX_PRODUCTS = 600_000_000
+DEFORMABLE_COST = 16
 MAX_NETWORK_PIXELS = 200_000
 EFFORT = Effort(rounds=5, seconds=0.3, turn=0.01)
 
@@ -40,16 +42,20 @@ def _spread(random: Random, least: int, most: int) -> int:
 
 
 def _draw_arguments(random: Random, layer: str) -> dict[str, Any]:
-    inputs, outputs, groups = _spread(random, 1, 1024), _spread(random, 1, 1024), 1
+    inputs = _spread(random, 1, 1024)
+    outputs = _spread(random, 1, 1024)
+    groups = 1
     grouping = random.choice(["dense", "depthwise", "depthwise", "grouped"])
     if grouping == "depthwise":
-        outputs = groups = inputs
+        outputs = inputs
+        groups = inputs
     elif grouping == "grouped":
         groups = random.choice([2, 4, 8])
         inputs, outputs = (max(count // groups, 1) * groups for count in (inputs, outputs))
     if layer in AGGREGATING:
         groups = _spread(random, 1, 32)
-        inputs = outputs = groups * _spread(random, 4, 64)
+        inputs = groups * _spread(random, 4, 64)
+        outputs = inputs
     arguments: dict[str, Any] = {"in_channels": inputs, "out_channels": outputs}
     if layer == "DiffBlock2d":
         arguments["downsample"] = random.random() < 0.25
@@ -87,9 +93,11 @@ def _draw_layer(random: Random, index: int) -> tuple[Case, list[str]]:
     cost = DEFORMABLE_COST if layer in (*DEFORMABLE, *AGGREGATING) else 1
     while True:
         arguments = _draw_arguments(random, layer)
-        inputs, outputs = arguments["in_channels"], arguments["out_channels"]
+        inputs = arguments["in_channels"]
+        outputs = arguments["out_channels"]
         frames = [_spread(random, 1, 16)] if layer in (*CLIPS, "CPDC3d") else []
-        batch, sides = _spread(random, 1, 64), [_spread(random, 7, 1024) for _ in range(2)]
+        batch = _spread(random, 1, 64)
+        sides = [_spread(random, 7, 1024) for _ in range(2)]
         pixels = batch * prod(frames + sides)
         taps = {"DiffBlock2d": 1, "RPDC2d": 25, "CPDC3d": 27}.get(layer, 9)
         products = pixels * inputs * outputs // arguments.get("groups", 1) * taps
@@ -98,9 +106,11 @@ def _draw_layer(random: Random, index: int) -> tuple[Case, list[str]]:
     make: Callable[..., nn.Module] = _fused if layer == "Fused" else getattr(pdconv, layer)
     if layer in AGGREGATING:
         make = partial(_aggregating, layer)
-    mode, layout = random.choice(["forward", "step"]), random.choice(LAYOUTS)
+    mode = random.choice(["forward", "step"])
+    layout = random.choice(LAYOUTS)
     notes = [f"{name}={value}" for name, value in arguments.items() if value is not False][1:]
-    shape, build = (batch, inputs, *frames, *sides), partial(make, **arguments)
+    shape = (batch, inputs, *frames, *sides)
+    build = partial(make, **arguments)
     return Case(layer, shape, build, mode, layout), notes
 
 
@@ -110,7 +120,8 @@ def _draw_network(random: Random, index: int) -> tuple[Case, list[str]]:
     most = MAX_NETWORK_PIXELS // (8 if name in ("ddnet", "stdnet-eff") else 1)
     while True:
         frames = [_spread(random, 2, 8)] if name.startswith("stdnet") else []
-        batch, sides = _spread(random, 1, 64), [_spread(random, 64, 1024) for _ in range(2)]
+        batch = _spread(random, 1, 64)
+        sides = [_spread(random, 64, 1024) for _ in range(2)]
         if batch * prod(frames + sides) <= most:
             break
     mode = random.choice(["inference", "step"])
@@ -123,7 +134,8 @@ def draw(
     """A case, which depends on no other, and whether it runs on one thread."""
     random = Random(f"{seed}/{index}")
     case, notes = (_draw_network if network else _draw_layer)(random, index)
-    precision, one_thread = random.choice(PRECISIONS), random.random() < 0.5
+    precision = random.choice(PRECISIONS)
+    one_thread = random.random() < 0.5
     compiled = random.random() < 0.5 and compiling
     as_function = random.random() < 0.3 and getattr(pdconv, case.family, None) in CALLS
     notes += ["one thread"] * one_thread + ["pdconv compiled"] * compiled
@@ -151,7 +163,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     compiling = "all" if options.compile else "none"
     settings = Settings(options.device, compiling, peers=False, probing=False, effort=EFFORT)
     measured: list[Result] = []
-    failures, threads = [], torch.get_num_threads()
+    failures = []
+    threads = torch.get_num_threads()
     for index in options.only or range(options.count):
         case, one_thread = draw(options.seed, index, options.compile, options.networks)
         torch.set_num_threads(1 if one_thread else threads)

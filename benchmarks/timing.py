@@ -50,7 +50,8 @@ def cuda_events(call: Call) -> Stopwatch:
 
 
 def cuda_graph(call: Call) -> Stopwatch:
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         call()
@@ -69,7 +70,9 @@ CLOCKS: dict[str, dict[str, Callable[[Call], Stopwatch]]] = {
 def interleave(stopwatches: Mapping[str, Stopwatch], effort: Effort) -> dict[str, Time]:
     """The sides take turns, so that a slow spell hits them all."""
     turns: dict[str, list[float]] = {name: [] for name in stopwatches}
-    names, rounds, deadline = list(stopwatches), 0, time.perf_counter() + effort.seconds
+    names = list(stopwatches)
+    rounds = 0
+    deadline = time.perf_counter() + effort.seconds
     gc.disable()
     try:
         while rounds < effort.rounds or time.perf_counter() < deadline:

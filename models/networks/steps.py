@@ -170,9 +170,7 @@ class FusedConv(Countable):
     def _conv(self) -> Conv:
         holder = child_of(self, "weights")
         refresh_weights(holder)
-        weights = [
-            parameter_of(holder, str(i)) for i in range(len(holder))
-        ]  # indexing it is slower
+        weights = [parameter_of(holder, str(i)) for i in range(len(holder))]
         return Conv(weights, parameter_of(self, "bias"), *self.options, narrow=self.int8)
 
     def forward(self, *inputs: Tensor, residual: Tensor | None = None) -> Tensor:

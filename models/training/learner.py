@@ -135,7 +135,7 @@ class Learner:
 
 
 def _batch_norms(network: nn.Module) -> list[Any]:
-    return [m for m in network.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+    return [m for m in network.modules() if hasattr(m, "reset_running_stats")]
 
 
 def _compute_dtype(precision: str, device: torch.device) -> torch.dtype | None:

@@ -45,7 +45,8 @@ def make_geometry(
     kernel: Sequence[int], stride: Size, padding: Size | str, dilation: Size
 ) -> Geometry:
     """From the arguments of `nn.Conv2d`."""
-    stride, dilation = as_pair("stride", stride, 1), as_pair("dilation", dilation, 1)
+    stride = as_pair("stride", stride, 1)
+    dilation = as_pair("dilation", dilation, 1)
     if not isinstance(padding, str):
         padding = as_pair("padding", padding, 0)
         return Geometry(*stride, *dilation, *padding, *padding)
@@ -55,8 +56,10 @@ def make_geometry(
         raise ValueError(f"padding must be 'same', 'valid', an int or two ints, not {padding!r}")
     if stride != (1, 1):
         raise ValueError(f"padding='same' needs a stride of 1, not {stride}")
-    rows, columns = dilation[0] * (kernel[0] - 1), dilation[1] * (kernel[1] - 1)
-    top, left = rows // 2, columns // 2
+    rows = dilation[0] * (kernel[0] - 1)
+    columns = dilation[1] * (kernel[1] - 1)
+    top = rows // 2
+    left = columns // 2
     return Geometry(*stride, *dilation, top, left, rows - top, columns - left)
 
 

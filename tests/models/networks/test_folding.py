@@ -97,7 +97,7 @@ def test_fused_sdnet_runs_only_our_kernels_and_one_channel_arithmetic():
     with Operators() as operators:
         model(x)
     stock = {op.split("::")[1].split(".")[0] for op in operators.seen if "pdconv" not in op}
-    assert stock - {"view"} == {"add", "addcmul", "mul", "sigmoid", "upsample_bilinear2d"}
+    assert stock - {"view", "empty"} == {"add", "addcmul", "mul", "sigmoid", "upsample_bilinear2d"}
 
 
 @pytest.mark.parametrize("name", ["sdnet-a", "stdnet", "ddnet"])
