@@ -55,7 +55,7 @@ def draw(rows: Sequence[Row], machine: dict[str, str], path: Path) -> bool:
         axes = figure.add_subplot(1, len(panels), index)
         labels = []
         shortest = 1.0
-    longest = 1.0
+        longest = 1.0
         for row, (label, group) in enumerate(groups.items()):
             roles, note = _series(*group[0])
             labels.append(label + note)
