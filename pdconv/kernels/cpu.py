@@ -14,8 +14,8 @@ from ..tracing import at_compile_time
 from .cpu_frames import FrameByFrame
 from .interface import Kernels
 
-# Where PyTorch's convolution, oneDNN, takes over. All are estimates from the reasons given, with no
-# measurement of each on record. csrc/cpu/tuning.h has the thresholds among our own paths.
+# Where PyTorch's convolution, oneDNN, takes over. Unless a measurement is given, each is an
+# estimate from its reason. csrc/cpu/tuning.h has the thresholds among our own paths.
 
 # Past this many weights they outgrow the cache, and oneDNN's blocking wins. Winograd's wide form
 # has blocks too.
@@ -33,6 +33,9 @@ _MOST_UNDILATED_SPAN = 5
 # The block's vectors run along channels. So few leave them empty, and its steps run faster apart.
 _MOST_FEW_CHANNELS = 4
 _MOST_SMALL_ELEMENTS = 8 << 10  # but not on an input so small that each call counts
+# For inference on interleaved bf16, oneDNN's depthwise 3x3x3 was the slower at 32 channels, and the
+# faster at 96.
+_LEAST_CUBE_CHANNELS = 64
 
 
 class CpuKernels(FrameByFrame):
@@ -41,12 +44,13 @@ class CpuKernels(FrameByFrame):
     def __init__(self, instruction_set: str) -> None:
         self.name = f"C++ ({instruction_set})"
         features = torch.cpu.get_capabilities()
+        self._vendor_has_bf16 = features.get("avx512_bf16", False)
         self._vendor_has_amx = features.get("amx_tile", False)
         self._module_name = f"{__package__}._{instruction_set}"
         self._entries = vars(importlib.import_module(self._module_name))
         self.multiplies_bf16 = self._entries["_multiplies_bf16"]()
         self.multiplies_int8 = self._entries["_multiplies_int8"]()
-        self._only_vendor_has_bf16 = features.get("avx512_bf16", False) and not self.multiplies_bf16
+        self._only_vendor_has_bf16 = self._vendor_has_bf16 and not self.multiplies_bf16
 
     def run(self, entry: str, arguments: tuple[Any, ...]) -> str:
         return self._entries[entry](torch.get_num_threads(), *arguments)
@@ -66,6 +70,10 @@ class CpuKernels(FrameByFrame):
 
     def beats_vendor(self, operator: str, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
         outputs, inputs = weight.shape[:2]
+        if operator == "depthwise":
+            is_cube = len(stencil.taps) == 27 and outputs >= _LEAST_CUBE_CHANNELS
+            suits_vendor = is_cube and x.dtype == torch.bfloat16 and x.stride(1) == 1
+            return not (suits_vendor and self._vendor_has_bf16) or weight.requires_grad
         if operator == "block" and max(outputs, inputs) <= _MOST_FEW_CHANNELS:
             return not torch.compiler.is_dynamo_compiling() and x.numel() <= _MOST_SMALL_ELEMENTS
         if operator == "dense" and self._suits_wide_winograd(x, weight, stencil):

@@ -119,7 +119,7 @@ class Kernels:
         return None
 
     def beats_vendor(self, operator: str, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
-        """A fixed rule for whether "dense", "pooled dense" or "block" outruns PyTorch.
+        """A fixed rule for whether an operator outruns PyTorch.
 
         A block's `weight` is its pointwise layer's.
         """

@@ -91,7 +91,7 @@ class Call:
         return None
 
     def beats_vendor(self, kernels: Kernels) -> bool:
-        """The provider's fixed rule, for a product."""
+        """The provider's fixed rule, where it has one for the operator."""
         return True
 
     def forward(self, kernels: Kernels, outputs: Sequence[Tensor]) -> str:

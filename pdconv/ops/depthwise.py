@@ -50,6 +50,9 @@ class Depthwise(Call):
     def refusal(self, kernels: Kernels) -> str | None:
         return stencil_refusal(self.stencil)
 
+    def beats_vendor(self, kernels: Kernels) -> bool:
+        return kernels.beats_vendor(self.name, self.x, self.weight, self.stencil)
+
     def forward(self, kernels: Kernels, outputs: Sequence[Tensor]) -> str:
         return kernels.depthwise_forward(
             self.stencil, self.x, self.weight.contiguous(), contiguous(self.bias), outputs[0]

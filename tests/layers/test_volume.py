@@ -7,7 +7,7 @@ from torch import nn
 import pdconv
 from pdconv import functional
 
-from ..support.oracle import assert_matches, forward
+from ..support.oracle import assert_matches, forward, relative_error
 from ..support.strategies import laid_out
 
 X = torch.randn(2, 4, 7, 8, 9, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -105,3 +105,14 @@ def test_wide_layers_take_winograds_method_on_the_cpu(layout, padding):
 def test_the_grids_of_a_volume_slide_together(provider, layout, shape, padding, dilation):
     layer = pdconv.CPDC3d(shape[0], shape[0], 3, 1, padding, dilation, shape[0], theta=0.6)
     assert_matches(layer, laid_out(torch.randn(2, *shape), layout), 1e-4)
+
+
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="no bf16 products")
+@pytest.mark.parametrize("training", [True, False])
+def test_pytorch_takes_wide_depthwise_inference_in_bf16(training):
+    layer = pdconv.CPDC3d(64, 64, padding=1, groups=64)
+    x = torch.randn(1, 64, 2, 3, 4).contiguous(memory_format=torch.channels_last_3d)
+    with torch.autocast("cpu"), torch.set_grad_enabled(training):
+        assert pdconv.explain(layer, x)[1].native == training
+        y = layer(x)
+    assert relative_error(y, forward(layer.double(), x.double())) < 0.02
