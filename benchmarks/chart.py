@@ -28,6 +28,8 @@ def _series(case: Case, result: Result) -> tuple[list[str], str]:
         return [STOCK], f"\n({result.ours.name} over {result.best(STOCK).name})"
     if "torchvision" in result.best(STOCK).backend:
         return [STOCK], "\n(over torchvision)"
+    if case.family.startswith("dcnv"):
+        return [STOCK], "\n(over grid_sample)"
     if case.beside_plain:
         return [PLAIN], ""
     if all(side.role != STOCK for side in result.sides):
@@ -40,6 +42,8 @@ def draw(rows: Sequence[Row], machine: dict[str, str], path: Path) -> bool:
     panels: dict[str, dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for case, result in rows:
         if case.mode == "forward" or result.clock == "graph":
+            continue
+        if result.absent and case.mode != "inference":  # a bar would flatter us
             continue
         label = TITLES[case.family] + (", bf16" if case.precision == "bf16" else "")
         if case.layout != ANY:
