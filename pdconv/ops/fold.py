@@ -102,7 +102,8 @@ class Fold(Call):
             raise ValueError("an affine form, a bias and statistics all need norms")
         dtype = self.matrix.dtype
         inputs = self._inputs()
-        shape = (self.outputs, *[inputs] * (inputs != 1), self.matrix.shape[1])
+        taps = self.matrix.shape[1]
+        shape = (self.outputs, taps) if inputs == 1 else (self.outputs, inputs, taps)
         used = Output((2, branches, self.outputs), dtype)
         if self.form == APART and self.logits is None and not self.eps:
             return (Output((branches, *shape), dtype),)
