@@ -33,9 +33,10 @@ _MOST_UNDILATED_SPAN = 5
 # The block's vectors run along channels. So few leave them empty, and its steps run faster apart.
 _MOST_FEW_CHANNELS = 4
 _MOST_SMALL_ELEMENTS = 8 << 10  # but not on an input so small that each call counts
-# For inference on interleaved bf16, oneDNN's depthwise 3x3x3 was the slower at 32 channels, and the
-# faster at 96.
-_LEAST_CUBE_CHANNELS = 64
+# For inference on interleaved tensors, oneDNN's depthwise 3x3x3 was the faster from 27 channels on
+# in fp32. In bf16 it was the slower at 32, and the faster at 96.
+_LEAST_CUBE_CHANNELS = 24
+_LEAST_BF16_CUBE_CHANNELS = 64
 
 
 class CpuKernels(FrameByFrame):
@@ -71,9 +72,11 @@ class CpuKernels(FrameByFrame):
     def beats_vendor(self, operator: str, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
         outputs, inputs = weight.shape[:2]
         if operator == "depthwise":
-            is_cube = len(stencil.taps) == 27 and outputs >= _LEAST_CUBE_CHANNELS
-            suits_vendor = is_cube and x.dtype == torch.bfloat16 and x.stride(1) == 1
-            return not (suits_vendor and self._vendor_has_bf16) or weight.requires_grad
+            if len(stencil.taps) != 27 or x.stride(1) != 1 or weight.requires_grad:
+                return True
+            if x.dtype == torch.bfloat16 and self._vendor_has_bf16:
+                return outputs < _LEAST_BF16_CUBE_CHANNELS
+            return x.dtype != torch.float32 or outputs < _LEAST_CUBE_CHANNELS or x.requires_grad
         if operator == "block" and max(outputs, inputs) <= _MOST_FEW_CHANNELS:
             return not torch.compiler.is_dynamo_compiling() and x.numel() <= _MOST_SMALL_ELEMENTS
         if operator == "dense" and self._suits_wide_winograd(x, weight, stencil):
