@@ -15,6 +15,7 @@ IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png"}
     | {".ppm", ".tif", ".tiff", ".webp"}
 )
+MATLAB_SUFFIX = ".mat"
 VIDEO_SUFFIXES = frozenset(
     {".3gp", ".avi", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm"}
 )
@@ -94,21 +95,34 @@ def photos_by_stem(root: Path, skipped: Skipped) -> dict[str, Path]:
     return photos
 
 
-def masks_by_stem(root: Path, skipped: Skipped) -> dict[str, Path]:
+def masks_by_stem(
+    root: Path, skipped: Skipped, suffixes: Collection[str] = IMAGE_SUFFIXES
+) -> dict[str, Path]:
     """Our maps may serve as masks, but never in place of the set's own."""
     return {
         stem: _lossless(paths if len(paths) == 1 else _without_ours(paths, skipped) or paths)
-        for stem, paths in _namesakes(root, skipped).items()
+        for stem, paths in _namesakes(root, skipped, suffixes).items()
     }
+
+
+def boundaries_by_stem(root: Path, skipped: Skipped) -> dict[str, Path]:
+    """The labels of edges under `root`, which are MATLAB files or images."""
+    return masks_by_stem(root, skipped, IMAGE_SUFFIXES | {MATLAB_SUFFIX})
+
+
+def is_matlab(path: Path) -> bool:
+    return path.suffix.lower() == MATLAB_SUFFIX
 
 
 def maps_by_stem(root: Path, skipped: Skipped) -> dict[str, Path]:
     return {stem: _lossless(paths) for stem, paths in _namesakes(root, skipped).items()}
 
 
-def _namesakes(root: Path, skipped: Skipped) -> dict[str, list[Path]]:
+def _namesakes(
+    root: Path, skipped: Skipped, suffixes: Collection[str] = IMAGE_SUFFIXES
+) -> dict[str, list[Path]]:
     namesakes: dict[str, list[Path]] = {}
-    for path in find_files(root, IMAGE_SUFFIXES, skipped):
+    for path in find_files(root, suffixes, skipped):
         # macOS spells accents decomposed, and other systems composed.
         stem = unicodedata.normalize("NFC", path.relative_to(root).with_suffix("").as_posix())
         namesakes.setdefault(stem, []).append(path)
@@ -123,8 +137,12 @@ def _without_ours(paths: list[Path], skipped: Skipped) -> list[Path]:
 
 
 def _lossless(paths: list[Path]) -> Path:
-    """Some sets keep each photo beside its mask or map, which is then the PNG."""
-    return _only([path for path in paths if path.suffix.lower() == ".png"] or paths)
+    """Some sets keep each photo beside its mask or map, which is then the PNG.
+
+    A MATLAB file comes before a picture of it, as it keeps each person's boundaries apart.
+    """
+    pngs = [path for path in paths if path.suffix.lower() == ".png"]
+    return _only(list(filter(is_matlab, paths)) or pngs or paths)
 
 
 def _only(paths: list[Path]) -> Path:
