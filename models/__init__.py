@@ -1,5 +1,6 @@
 """The networks of the papers, and their weights."""
 
+from .evaluation.edges import score_edges
 from .evaluation.run import evaluate
 from .export import export_onnx
 from .factory import copy_matching_weights, create, shipped_weights
@@ -24,6 +25,7 @@ __all__ = [
     "names",
     "predict",
     "save",
+    "score_edges",
     "shipped_weights",
     "train",
 ]

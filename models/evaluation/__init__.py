@@ -1,1 +1,1 @@
-"""Scores of saliency maps against masks."""
+"""Scores of saliency maps against masks, and of edge maps against boundaries."""

@@ -1,14 +1,22 @@
-"""The files that `evaluate` writes on request."""
+"""What `evaluate` found, and the files of it that it writes on request."""
 
 import csv
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ..extras import require
 from ..files import atomic_path
+from .scores import Measures
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+class Report(NamedTuple):
+    scores: dict[str, float]
+    by_image: dict[str, dict[str, float]]
+    curves: Measures  # With "precision" and "recall", if a plot was asked for.
 
 
 def write_table(path: Path, scores_by_image: dict[str, dict[str, float]]) -> None:

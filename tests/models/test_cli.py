@@ -24,6 +24,7 @@ def test_a_failed_check_fails_the_command(monkeypatch):
 
 def test_the_command_line_loads_no_extra():
     extras = {"av", "py_sod_metrics", "matplotlib", "tensorboard", "onnx", "timm"}
+    extras |= {"joblib", "scipy", "skimage"}
     code = (
         "import sys, pdconv; assert 'pdconv.models' not in sys.modules;"
         f"import pdconv.models.cli; print(sorted({extras} & set(sys.modules)))"
