@@ -15,10 +15,9 @@ namespace {
 
 // Whether the depthwise stencil can run on the input's own memory.
 template <class R, class Operand>
-bool runs_untiled(const Stencil& stencil, const TapOrder& order, const View& x,
-                  const View& affine) {
+bool runs_untiled(const Stencil& stencil, const TapOrder& order, const View& x) {
   const bool readable = kIsNarrow<Operand> ? x.stride[kChannel] == 1 : TileAccess<R>(x).uncopied();
-  return readable && !affine && order.grids == 1 && suits_grid_walk(stencil, order);
+  return readable && suits_grid_walk(stencil, order);
 }
 
 template <class R, class Operand>
@@ -57,11 +56,13 @@ class Hidden {
   Tile<R> compute(const Box& band) {
     const Tile<R> hidden = output_.tile<R>(band);
     if (untiled_) {
-      GridWalk<Stored>(VectorAxis::kChannels, x_, order_, false)
+      GridWalk<Stored>(VectorAxis::kChannels, x_, order_, true)
           .cover(band, [&](const Strip<Stored>& strip, const auto& start, Index bundle) {
             const BundleState<R>& state = bundles_.begin()[bundle];
-            filter_strip(strip, state.weights, state.bias, false, true,
-                         state.bundle.cursor(hidden, start.t, start.y, start.x, 1, start.dilation));
+            filter_strip(strip, state.weights + 9 * start.grid, state.bias, start.grid > 0,
+                         start.grid + 1 == order_.grids,
+                         state.bundle.cursor(hidden, start.t, start.y, start.x, 1, start.dilation),
+                         state.affine.present ? &state.affine : nullptr);
           });
       return hidden;
     }
@@ -89,17 +90,17 @@ class Hidden {
 template <class R>
 Tiling block_tiling(int threads, const Stencil& stencil, const View& x, Index outputs) {
   const Index channels = x.size[kChannel];
-  const Index bytes =
-      std::min<Index>(2 * pitch_for<R>(channels) * sizeof(R), tuning::kMostBlockPixelBytes);
+  const Index most =
+      x.stride[kChannel] == 1 ? tuning::kMostBlockPixelBytes : tuning::kMostPlanarBlockPixelBytes;
+  const Index bytes = std::min<Index>(2 * pitch_for<R>(channels) * sizeof(R), most);
   const double cycles = elements(x) * (outputs + stencil.count + 8) / (2 * kLanes<R>);
   return {x, {channels, bytes, Reach(stencil).halo()}, threads, cycles};
 }
 
 // How many of a box's pixels are copied at once. Interleaved ones go by bands, whose copies then
 // stay in the first cache. Planar ones need long runs.
-template <class R>
-Index copied_pixels(const View& view, const Box& box) {
-  return view.stride[kChannel] == 1 ? band_pixels<R>(view.size[kChannel]) : box.pixels();
+Index copied_pixels(const View& view, const Box& box, Index band) {
+  return view.stride[kChannel] == 1 ? band : box.pixels();
 }
 
 }  // namespace
@@ -112,7 +113,7 @@ Path block_forward(int threads, const Stencil& stencil, const View& x, const Vie
     using Operand = decltype(operand);
     const DepthwiseParameters<R> parameters(weight, false, hidden_bias, affine);
     const TapOrder order(stencil, -1, 1);
-    const bool untiled = runs_untiled<R, Operand>(stencil, order, x, affine);
+    const bool untiled = runs_untiled<R, Operand>(stencil, order, x);
     const Weights<Operand> mixer(pointwise, 1, 0, threads);
     const Weights<Operand> bypass(shortcut, 1, 0, threads);
     const Matrices<R> biases(bias, 1, 0);
@@ -132,7 +133,7 @@ Path block_forward(int threads, const Stencil& stencil, const View& x, const Vie
         hidden.load(box);
         // A tile that has just been copied serves the skip too.
         const bool reuse = !input.uncopied() && !untiled && !affine && hidden.holds_box();
-        for_each_band(box, copied_pixels<R>(out, box), [&](const Box& piece) {
+        for_each_band(box, copied_pixels(out, box, band_pixels<R>(outputs)), [&](const Box& piece) {
           const Tile<R> skip = reuse ? hidden.input() : input.read(piece);
           const Tile<R> result = output.open(piece.with_channels(outputs));
           for_each_band(piece, band_pixels<R>(inputs), [&](const Box& band) {
@@ -158,11 +159,12 @@ Path block_backward(int threads, const Stencil& stencil, const View& grad, const
     using Operand = decltype(operand);
     const DepthwiseParameters<R> parameters(weight, false, hidden_bias, affine);
     const TapOrder order(stencil, -1, 1);
-    const bool untiled = runs_untiled<R, Operand>(stencil, order, x, affine);
+    const bool untiled = runs_untiled<R, Operand>(stencil, order, x);
     const Weights<Operand> mixer(pointwise, 0, 1, threads);
     const Index inputs = x.size[kChannel];
     const Index outputs = grad.size[kChannel];
     const Tiling tiling = block_tiling<R>(threads, stencil, x, 2 * outputs);
+    const Index pixels = std::max(band_pixels<R>(inputs), tuning::kLeastBlockBackwardBandPixels);
     const PartialMatrices<R> partials(grad_pointwise ? tiling.parts() : 0, 1, outputs, inputs);
     PartialChannelSums totals(tiling.parts(), 1, outputs);
     parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
@@ -179,10 +181,10 @@ Path block_backward(int threads, const Stencil& stencil, const View& grad, const
         prefetcher.plan(
             {hidden.reads(next), {grad, next.with_channels(outputs)}, {grad_hidden, next}});
         hidden.load(box);
-        for_each_band(box, copied_pixels<R>(grad_hidden, box), [&](const Box& piece) {
+        for_each_band(box, copied_pixels(grad_hidden, box, pixels), [&](const Box& piece) {
           const Tile<R> g = gradient.read(piece.with_channels(outputs));
           const Tile<R> result = output.open(piece);
-          for_each_band(piece, band_pixels<R>(inputs), [&](const Box& band) {
+          for_each_band(piece, pixels, [&](const Box& band) {
             const Tile<R> h = hidden.compute(band);
             project<R>(operands.over_channels(g, band), mixer, {result, nullptr, false, {}, h},
                        band);

@@ -25,6 +25,7 @@ constexpr Path kWinograd = "winograd";
 constexpr Path kLargeCells = "winograd in large cells";
 constexpr Path kWideWinograd = "wide winograd";
 constexpr Path kFewChannels = "few channels";
+constexpr Path kWinners = "winners alone";
 
 // Deformable convolution: dense or grouped.
 constexpr Path kSampledProduct = "sampled product";

@@ -53,10 +53,12 @@ constexpr Index kMostUntiledChannels = 2048;
 
 // The branches' statistics come from their input's lags if there are at most this many lags for
 // each tap that a branch reads, and if the rim has at most this share of the image's pixels.
-// Their tiles take this much of a pixel's channels, to keep reads contiguous. Adjusted.
+// Their tiles take this much of a pixel's channels, to keep reads contiguous. But a wider pixel is
+// counted as the last width, as only one bundle is copied at a time and halos cost more. Adjusted.
 constexpr double kMostLagsPerTap = 1;
-constexpr double kMostRimShare = 0.2;
+constexpr double kMostRimShare = 0.4;
 constexpr Index kMostLagChannelBytes = 1024;
+constexpr Index kMostLagPixelBytes = 192;
 
 // ---- Dense stencils
 
@@ -91,6 +93,8 @@ constexpr Index kLeastBandPixels = 96;
 constexpr Index kMostBandPixels = 1024;
 // Pooled outputs made at once, so that their windows are still in the first cache. Estimated.
 constexpr Index kPooledPieceValues = 1536;
+// The same for the winners' path, whose windows serve each bundle and each tap in turn. Estimated.
+constexpr Index kWinnerBandPixels = 112;
 
 // The model by which dense/few_channels_costs.cpp weighs the few-channels path against the matrix
 // product. Fitted.
@@ -124,8 +128,11 @@ constexpr Index kLeastQuadChannels = 12;
 // ---- The block
 
 // A wider pixel is counted as this wide, so that its tile outgrows the cache. With few pixels, the
-// tile would be mostly halo. Adjusted.
-constexpr Index kMostBlockPixelBytes = 512;
+// tile would be mostly halo, and a planar one would be read in short runs. Adjusted.
+constexpr Index kMostBlockPixelBytes = 256;
+constexpr Index kMostPlanarBlockPixelBytes = 128;
+// Each band of the backward pass reads and writes all of the 1x1's gradient. Adjusted.
+constexpr Index kLeastBlockBackwardBandPixels = 384;
 
 // ---- The stage
 

@@ -29,13 +29,10 @@ def residual_block(
     x = prepared_input(input, 4, branches.groups, pointwise)
     products = block_products(pointwise, bias, shortcut, shortcut_bias)
     y = None
-    if not branches.norms and input_norm is None:
-        y = _in_one_pass(x, downsample, branches, None, None, products)
-    else:
-        first = () if input_norm is None else (input_norm,)
-        if are_plain((*first, *branches.norms)):
-            norms = read_norms(branches.norms)
-            y = _in_one_pass(x, downsample, branches, read_norms(first), norms, products)
+    first = () if input_norm is None else (input_norm,)
+    if are_plain((*first, *branches.norms)):
+        norms = read_norms(branches.norms)
+        y = _in_one_pass(x, downsample, branches, read_norms(first), norms, products)
     if y is None:
         x = max_pool(x) if downsample else x
         normed = x

@@ -13,7 +13,7 @@ from ..constant import Constant
 from ..held import is_plain_norm
 from ..kernels.interface import Maybe
 from ..ops.call import Results
-from ..ops.checks import check_activation, checked_output_size, real_dtype, widened
+from ..ops.checks import check_activation, check_norm_fits, checked_output_size, real_dtype, widened
 from ..ops.depthwise import depthwise
 from ..ops.fold import AFFINE, EVEN, STENCIL, Fold
 from ..ops.moments import moments, moments_pay
@@ -109,12 +109,7 @@ class Norms(NamedTuple):
         """What norm b makes of x, times `share`, which costs no pass of its own."""
         real = real_dtype(x)
         held = (self.gains[b], self.shifts[b], self.means[b], self.variances[b])
-        for vector in held:
-            if vector is not None and (vector.shape, vector.device) != (x.shape[1:2], x.device):
-                raise ValueError(
-                    f"the norm has {vector.numel()} channels on {vector.device}, "
-                    f"but its input has {x.shape[1]} on {x.device}"
-                )
+        check_norm_fits(held, x.shape[1], x.device)
         gain, shift, mean, variance = [None if v is None else v.to(real) for v in held]
         if share is not None:
             gain = share.expand(x.shape[1]).contiguous() if gain is None else gain * share

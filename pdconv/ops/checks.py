@@ -1,6 +1,6 @@
 """Argument checks and dtype rules that the operators share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -74,6 +74,16 @@ def check_parameters(x: Tensor, **parameters: tuple[Tensor | None, tuple[int, ..
     """`check_tensor` for (parameter, shape) pairs."""
     for name, (tensor, shape) in parameters.items():
         check_tensor(name, tensor, shape, x, real_dtype(x))
+
+
+def check_norm_fits(vectors: Iterable[Tensor | None], channels: int, device: torch.device) -> None:
+    """A norm's gain, shift and running statistics, where it has them, must suit its input."""
+    for vector in vectors:
+        if vector is not None and (vector.shape != (channels,) or vector.device != device):
+            raise ValueError(
+                f"the norm has {vector.numel()} channels on {vector.device}, "
+                f"but its input has {channels} on {device}"
+            )
 
 
 def checked_output_size(x: Tensor, stencil: Stencil) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from ..kernels.interface import FoldGradients, Kernels, Maybe
 from ..stencil import MAX_BRANCHES, MAX_TAPS
 from ..tracing import PLAIN_TYPES
 from .call import Call, Incoming, Output, Results
-from .checks import contiguous, no_autocast
+from .checks import check_norm_fits, contiguous, no_autocast
 from .layouts import densely
 from .registration import register
 
@@ -129,14 +129,8 @@ class Fold(Call):
         vectors = (self.gains, self.shifts, self.means, self.variances)
         if any(len(each) != branches for each in (*vectors, self.steps, self.eps, self.momenta)):
             raise ValueError(f"there must be a norm for each of the {branches} branches, or none")
-        for vector in [vector for each in vectors for vector in each]:
-            if vector is not None and (
-                vector.shape != (self.outputs,) or vector.device != self.matrix.device
-            ):
-                raise ValueError(
-                    f"the norm has {vector.numel()} channels on {vector.device}, "
-                    f"but its input has {self.outputs} on {self.matrix.device}"
-                )
+        for each in vectors:
+            check_norm_fits(each, self.outputs, self.matrix.device)
         self._check_fits("statistics", self.statistics, (2, branches, self.outputs))
         self._check_fits("pooled_count", self.pooled_count, (1,))
         for steps in self.steps:

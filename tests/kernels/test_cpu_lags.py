@@ -57,7 +57,8 @@ def test_variances_and_gradients_keep_their_digits(monkeypatch, image):
         found = step(x, weight)
     assert taken["moments_forward"] == taken["moments_backward"] == {"lags"}
     errors = [((a - b).norm() / b.norm()).item() for a, b in zip(found, exact, strict=True)]
-    assert max(errors[: len(KERNELS)]) < 5e-4 and max(errors) < 5e-3, errors
+    most = 5e-4 if image == "smooth blob" else 5e-6
+    assert max(errors[: len(KERNELS)]) < most and max(errors) < 5e-3, errors
 
 
 @pytest.mark.parametrize("provider", ["cpu"], indirect=True)

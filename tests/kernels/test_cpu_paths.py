@@ -9,6 +9,7 @@ import torch
 import pdconv
 from pdconv.kernels import REGISTRY
 from pdconv.kernels.cpu import instruction_sets
+from pdconv.ops.dense import Neighbours
 from pdconv.ops.dense import dense as dense_stencil
 from pdconv.stencil import Stencil
 
@@ -16,6 +17,7 @@ from ..support import deform_cases
 from ..support.operators import SQUARE, on_images
 from ..support.oracle import assert_matches, randomised
 from ..support.paths import watch_paths
+from ..support.random_calls import integers
 from ..support.strategies import TOLERANCE, laid_out
 
 PLANAR, INTERLEAVED = "planar", "channels_last"
@@ -84,6 +86,7 @@ LAYERS = [
 DEFORMABLE = {"sampled product": "grouped", "sampled sum": "depthwise"}
 BIAS_ALONE, PLAIN_NORM = "channel sums", "scale and shift"
 BF16, INT8 = "bf16 products", "8-bit products"
+WINNERS = "winners alone"
 # Odd channels and rows leave a pair half empty.
 PAIRED = {
     "block": ("block", block()),
@@ -103,6 +106,7 @@ def taken(request, monkeypatch):
 def test_every_named_path_has_a_case():
     header = (Path(__file__).parents[2] / "csrc/cpu/paths.h").read_text()
     covered = {case[1] for case in LAYERS} | {*DEFORMABLE, BIAS_ALONE, PLAIN_NORM, BF16, INT8}
+    covered.add(WINNERS)
     assert covered == set(re.findall(r'Path \w+ =\s+"(.+)"', header))
 
 
@@ -141,6 +145,40 @@ def test_few_channels_take_a_stride(taken):
     x = torch.randn(2, 2, 39, 75)
     assert_matches(randomised(dense(2, 1, stride=2)()), x, TOLERANCE[x.dtype])
     assert "few channels" in taken["dense_forward"] & taken["dense_backward"]
+
+
+@pytest.mark.parametrize("taken", sorted({*instruction_sets()} - {"baseline"}), indirect=True)
+@pytest.mark.parametrize("layout", [PLANAR, INTERLEAVED])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("inputs", "offsets"), [(3, SQUARE), (17, [(-2, 1), (0, 0), (1, 3)])])
+def test_a_stem_learns_from_its_winners_alone(taken, layout, dtype, inputs, offsets):
+    x = laid_out(integers(2, inputs, 29, 43).to(dtype), layout)
+    parameters = [integers(19, inputs, len(offsets)).float(), integers(19).float()]
+    grad = laid_out(integers(2, 19, 14, 21).to(dtype), layout)
+    neighbours = Neighbours(relu_input=inputs > 3, pool=True)
+
+    def gradients(x, grad, weight, bias):
+        leaves = [weight.requires_grad_(), bias.requires_grad_()]
+        y = dense_stencil(x, *leaves, Stencil(on_images(offsets)), None, neighbours)
+        return [each.double() for each in torch.autograd.grad(y, leaves, grad)]
+
+    with pdconv.backend("reference"):
+        exact = gradients(*[each.double() for each in (x, grad, *parameters)])
+    assert all(map(torch.equal, gradients(x, grad, *parameters), exact))
+    assert taken["dense_backward"] == {WINNERS}
+
+
+@pytest.mark.parametrize("size", [(9, 175), (41, 5)], ids=["wide", "tall"])
+def test_two_grids_round_a_16_bit_gradient_once(taken, size):
+    layer = pdconv.RPDC2d(19, 19, padding=1, groups=19)
+    x = laid_out(torch.randn(2, 19, *size).bfloat16(), INTERLEAVED).requires_grad_()
+    grad = (100 + torch.randn_like(x)).detach()  # of which each grid's share nearly cancels
+    with torch.autocast("cpu", torch.bfloat16):
+        (found,) = torch.autograd.grad(layer(x), x, grad)
+    assert {path[:7] for path in taken["depthwise_backward"]} == {"untiled"}
+    x = x.double()
+    (exact,) = torch.autograd.grad(layer.double()(x), x, grad.double())
+    torch.testing.assert_close(found.double(), exact, rtol=2**-8, atol=1e-3)
 
 
 @pytest.mark.parametrize("path", DEFORMABLE)

@@ -6,8 +6,9 @@
 namespace pdconv::cpu {
 
 // Adds each channel's sum over `box` to `totals`.
-template <class R>
-void add_channel_sums(VectorAxis vector_axis, const Tile<R>& tile, const Box& box, double* totals) {
+template <class T>
+void add_channel_sums(VectorAxis vector_axis, const Tile<T>& tile, const Box& box, double* totals) {
+  using R = RealOf<T>;
   for_each_bundle<R>(vector_axis, box.channels, [&](const Bundle<R>& bundle) {
     Vec<R> sums = {};
     for (Index t = box.frames.begin; t < box.frames.end; ++t) {

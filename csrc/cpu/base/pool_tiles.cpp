@@ -178,6 +178,17 @@ void unpool_tile(const Tile<R>& grad, const View& winners, const Tile<R>& out) {
   for_each_window(out, grad, winners, send);
 }
 
+void load_winners(const View& winners, const Box& box, Mask<float>* target) {
+  const Index along = winners.stride[kChannel];
+  const Index across = winners.stride[kColumn];
+  const int count = static_cast<int>(box.channels.size());
+  for (Index y = box.rows.begin; y < box.rows.end; ++y) {
+    const uint8_t* winner = winners.at<uint8_t>(box.n, box.channels.begin, 0, y, box.columns.begin);
+    for (Index left = box.columns.size(); left > 0; --left, winner += across)
+      *target++ = load_bytes<float>(winner, along, count);
+  }
+}
+
 template void pool_tile(const Tile<float>&, const Tile<float>&, const View&);
 template void pool_tile(const Tile<double>&, const Tile<double>&, const View&);
 template void unpool_tile(const Tile<float>&, const View&, const Tile<float>&);

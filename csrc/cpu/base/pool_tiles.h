@@ -27,4 +27,7 @@ inline Box pooled(Box box) {
   return box;
 }
 
+// The winners in a box of up to a vector's worth of channels, a vector for each pixel.
+void load_winners(const View& winners, const Box& box, Mask<float>* target);
+
 }  // namespace pdconv::cpu

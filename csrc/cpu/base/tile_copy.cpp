@@ -1,6 +1,9 @@
 #include "cpu/base/tile_copy.h"
 
+#include <limits>
+
 #include "cpu/base/copy.h"
+#include "cpu/base/lane_masks.h"
 
 namespace pdconv::cpu {
 namespace {
@@ -149,6 +152,38 @@ void move_frame(const View& view, const Tile<R>& tile, const Box& box, Index t, 
   });
 }
 
+// Loads interleaved pixels into padded ones, and applies the prologue on the way.
+template <class R>
+void load_changed(const View& view, const Tile<R>& tile, const Box& box, Index t, Index source,
+                  const Prologue<R>& prologue) {
+  constexpr int L = kLanes<R>;
+  const Index first = box.channels.begin;
+  const Index whole = (box.channels.size() - 1) / L * L;
+  const LaneMask<R> last{0, static_cast<int>(box.channels.size() - whole)};
+  const R* const scale = prologue.scale ? prologue.scale + first : nullptr;
+  const R* const shift = prologue.scale ? prologue.shift + first : nullptr;
+  const Vec<R> last_scale = scale ? load(scale + whole) : splat(R{1});
+  const Vec<R> last_shift = scale ? load(shift + whole) : -Vec<R>{};
+  const Vec<R> floor = splat(prologue.relu ? R{0} : -std::numeric_limits<R>::infinity());
+  const auto floored = [&](Vec<R> v) PDCONV_INLINE_LAMBDA { return floor > v ? floor : v; };
+  const Index from_step = view.stride[kColumn];
+  const Index to_step = tile.pixel;
+  with_storage_type<R>(view.dtype, [&](auto element) PDCONV_INLINE_LAMBDA {
+    using T = decltype(element);
+    for (Index y = box.rows.begin; y < box.rows.end; ++y) {
+      const T* from = view.at<T>(box.n, first, source, y, box.columns.begin);
+      R* to = tile.at(t, y, box.columns.begin);
+      for (Index left = box.columns.size(); left > 0; --left, from += from_step, to += to_step) {
+        for (Index c = 0; c < whole; c += L) {
+          const Vec<R> value = load(from + c);
+          store(to + c, floored(scale ? value * load(scale + c) + load(shift + c) : value));
+        }
+        store(to + whole, floored(load(from + whole, last) * last_scale + last_shift));
+      }
+    }
+  });
+}
+
 template <class R, class Change>
 PDCONV_INLINE void change_frame(const Tile<R>& tile, const Box& box, Index t, Change&& change) {
   constexpr int L = kLanes<R>;
@@ -225,6 +260,10 @@ void load_tile(const View& view, const Tile<R>& tile, const Prologue<R>& prologu
     for (Index i = 0; bordered && i < planes; ++i)
       clear_around(plane(i), outside ? Box{} : inside, t);
     if (outside) continue;
+    if (changes && !planar && view.stride[kChannel] == 1 && tile.pixel >= kLanes<R>) {
+      load_changed(view, tile, inside, t, source, prologue);
+      continue;
+    }
     for (Index y = inside.rows.begin; y < inside.rows.end; y += band) {
       Box part = inside;
       part.rows = overlap(inside.rows, {y, y + band});

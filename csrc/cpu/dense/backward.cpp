@@ -9,6 +9,7 @@
 #include "cpu/dense/few_channels.h"
 #include "cpu/dense/gradient_loader.h"
 #include "cpu/dense/wide_winograd.h"
+#include "cpu/dense/winners.h"
 #include "cpu/kernels.h"
 
 namespace pdconv::cpu {
@@ -208,6 +209,9 @@ void bias_backward(int threads, const Stencil& stencil, const View& grad, const 
 Path dense_backward(int threads, const Stencil& stencil, const View& grad, const View& x,
                     const View& weight, bool relu_input, const View& relu_out, const View& winners,
                     const View& grad_x, const View& grad_weight, const View& grad_bias) {
+  if (winners && grad_weight && !grad_x &&
+      try_winners_backward(threads, stencil, grad, x, relu_input, winners, grad_weight, grad_bias))
+    return paths::kWinners;
   const Index groups = x.size[kChannel] / weight.size[1];
   const bool pairs = x.dtype == DType::kBFloat16 && suits_pairs(weight.size[0] / groups, groups);
   return with_operand_type(x.dtype, pairs, [&](auto real, auto operand) {

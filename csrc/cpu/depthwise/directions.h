@@ -17,6 +17,16 @@ inline bool slides_down(const View& x, VectorAxis vector_axis, const Stencil& st
   return vector_axis == VectorAxis::kColumns || (tall && halo.y > 0);
 }
 
+// For a stencil of one point. A planar image is then as good as one long row, which the vectors can
+// run along, if all these tensors keep their rows end to end.
+inline void join_planar_rows(std::initializer_list<View*> views) {
+  const auto joins = [](const View* view) {
+    return !*view || (view->stride[kColumn] == 1 && view->stride[kRow] == view->size[kColumn]);
+  };
+  if (!std::all_of(views.begin(), views.end(), joins)) return;
+  for (View* view : views) view->size[kColumn] *= std::exchange(view->size[kRow], 1);
+}
+
 inline std::vector<TapOrder> branch_orders(const Stencil& stencil, Index branches, int sign,
                                            bool downward) {
   std::vector<TapOrder> orders;

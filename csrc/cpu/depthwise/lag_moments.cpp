@@ -11,12 +11,13 @@ namespace {
 
 constexpr VectorAxis kAxis = VectorAxis::kChannels;
 
-// With pixels an odd number of cache lines apart, one bundle's vectors fill all of the cache's
-// sets.
+// Tiles share out the tensors' memory. Only one bundle of a tile is copied at a time.
 template <class R>
-Tile<R> spaced_tile(Scratch& scratch, const Box& box) {
-  constexpr Index kLine = kCacheLine / sizeof(R);
-  return scratch.tile<R>(box, (ceil_div(box.channels.size(), kLine) | 1) * kLine);
+TileShape lag_shape(const View& x, Tap halo) {
+  TileShape shape = channelwise_shape<R>(x, kAxis, halo, 1, tuning::kMostLagChannelBytes);
+  shape.pixel_bytes = std::min(shape.pixel_bytes, tuning::kMostLagPixelBytes);
+  shape.multiple.x = kBendPixels;
+  return shape;
 }
 
 // Rows of values by channel, in which the few sums outside the tiles are done.
@@ -63,8 +64,8 @@ struct Gathered {
       : channels(lags.x.size[kChannel]),
         lag_count(lags.steps.size()),
         rows(lag_count + extra),
-        tiling(lags.x, channelwise_shape<R>(lags.x, kAxis, halo, 1, tuning::kMostLagChannelBytes),
-               threads, elements(lags.x) * (lag_count + 8) / kLanes<R>),
+        tiling(lags.x, lag_shape<R>(lags.x, halo), threads,
+               elements(lags.x) * (lag_count + 8) / kLanes<R>),
         spreads(tiling.parts() * channels),
         sums(tiling.parts(), rows, channels) {}
 
@@ -76,7 +77,7 @@ struct Gathered {
   }
 };
 
-// One thread's tile of the input, and its work on that.
+// One thread's tile of a bundle of the input, and its work on that.
 template <class R>
 class Worker {
  public:
@@ -89,8 +90,8 @@ class Worker {
         offsets_(gathered.lag_count),
         lag_sums_(sums_.reserve<Vec<R>>(gathered.lag_count)) {}
 
-  void load(const Box& box) {
-    in_ = spaced_tile<R>(input_, box);
+  void load(const Bundle<R>& bundle, const Box& box) {
+    in_ = input_.tile<R>(bundle.narrowed(box), kLanes<R>);
     load_tile(lags_.x, in_, parameters_.prologue(lags_.stencil));
     for (size_t i = 0; i < offsets_.size(); ++i) offsets_[i] = in_.offset(lags_.steps[i]);
   }
@@ -115,7 +116,8 @@ class Worker {
   // image.
   template <class Body>
   void for_each_rim(const Bundle<R>& bundle, const Box& box, Body&& body) {
-    for (const Box& side : lags_.outside(bundle.narrowed(box))) {
+    const Box own = bundle.narrowed(box);
+    for (const Box& side : outside(own, own.within(lags_.x))) {
       if (side.empty()) continue;
       const Tile<R> z = rim_.tile<R>(side, kLanes<R>);
       const Box image = in_.box.within(lags_.x);
@@ -198,35 +200,35 @@ void merge_branches(const Lags& lags, const DepthwiseParameters<R>& parameters,
   for (Index row = 0; row < count + 2; ++row) std::copy_n(exact[row], channels, merged.row(row));
 }
 
-// grad_x = carry + the gradient before the affine, in memory's order. All but `grad` may be absent.
+// Sets `margin`, outside `inner`, to what takes the rim's share out of the input's gradient, and
+// gathers the rim's share of the weights'.
 template <class R>
-void through_affine(const Tile<R> grad, const Tile<R> x, const Tile<R> carry, const Tile<R> grad_x,
-                    AffineSums<R>* affines) {
-  const Index channels = grad.box.channels.size();
-  for_each_band(grad.box, 1, [&](const Box& row) {
-    const auto start = [&](const Tile<R>& tile) { return tile ? tile.at(row) : nullptr; };
-    const R* source = start(grad);
-    const R* input = start(x);
-    const R* addend = start(carry);
-    R* target = start(grad_x);
-    for (Index left = row.columns.size(); left > 0; --left) {
-      AffineSums<R>* affine = affines;
-      for (Index c = 0; c < channels; c += kLanes<R>, ++affine) {
-        const int lanes = static_cast<int>(std::min<Index>(kLanes<R>, channels - c));
-        Vec<R> value = load(source + c);
-        if (input) {
-          affine->scale_sum += value * load(input + c, lanes);
-          affine->shift_sum += value;
-          value *= affine->scale;
-        }
-        if (addend) value += load(addend + c, lanes);
-        if (target) store(target + c, value, lanes);
-      }
-      source += grad.pixel;
-      input += x.pixel;
-      addend += carry.pixel;
-      target += grad_x.pixel;
-    }
+void backpropagate_rim(Worker<R>& worker, const Bundle<R>& bundle, const Lags& lags,
+                       const Matrices<R>& line, const Box& inner, const Tile<R>& margin) {
+  const Box& box = margin.box;
+  for (const Box& side : outside(box, inner)) {
+    if (side.empty()) continue;
+    for_each_band(side, 1, [&](const Box& row) {
+      R* const first = margin.at(row);
+      for (Index x = 0; x < row.columns.size(); ++x) store(first + x * kLanes<R>, Vec<R>{});
+    });
+  }
+  worker.for_each_rim(bundle, lags.reach.reversed().around(box), [&](Index b, const Tile<R>& z) {
+    const Vec<R> slope = bundle.pick(line.row(2 * b));
+    const Vec<R> offset = bundle.pick(line.row(2 * b + 1));
+    worker.for_each_tap(bundle, b, z, box, margin, [&](int k, Vec<R> w, auto&& for_each_pixel) {
+      Vec<R> products = {};
+      Vec<R> inputs = {};
+      for_each_pixel([&](const R* output, Vec<R> u, R* target) {
+        const Vec<R> own = load(output);
+        store(target, load(target) - w * (slope * own + offset));
+        products += own * u;
+        inputs += u;
+      });
+      const Index row = 2 * (b * lags.stencil.count + k);
+      worker.add_from_rim(bundle, row, products);
+      worker.add_from_rim(bundle, row + 1, inputs);
+    });
   });
 }
 
@@ -292,16 +294,16 @@ void lag_moments_forward(int threads, const Lags& lags, const View& x,
       const Box outputs = lags.past_edges(box, lags.reach.high, backward.high);
       Box reads = lags.around(domain);
       reads.rows.begin = std::min(domain.rows.begin, box.rows.begin + lags.reach.low.y);
-      worker.load(reads);
       for_each_bundle<R>(kAxis, box.channels, [&](const Bundle<R>& bundle) {
+        worker.load(bundle, reads);
         worker.gather(bundle, box, domain, [&](const LagSums<R>& sums, Cursor<R> in, Index) {
           square_differences(bundle.runs(domain), sums, in);
         });
         worker.for_each_rim(bundle, outputs, [&](Index b, const Tile<R>& z) {
           const Runs all{1, z.box.pixels(), kLanes<R>, kLanes<R>};
-          const Cursor<R> values{z.data, kLanes<R>};
-          worker.add_from_rim(bundle, 2 * b, sum(all, values));
-          worker.add_from_rim(bundle, 2 * b + 1, sum_of_squares(all, values, Vec<R>{}));
+          const Distances<R> rim = sum_distances(all, Cursor<R>{z.data, kLanes<R>}, Vec<R>{});
+          worker.add_from_rim(bundle, 2 * b, rim.sum);
+          worker.add_from_rim(bundle, 2 * b + 1, rim.squares);
         });
       });
     }
@@ -348,61 +350,46 @@ void lag_moments_backward(int threads, const Lags& lags, const DepthwiseParamete
   const View& carried = tensors.grad_x ? tensors.carry : none;
   const BackwardTensors affine_alone{tensors.x, none, none, none, none, tensors.grad_affine};
   ParameterGradients<R> affine_gradient(tiling.parts(), 0, 0, affine_alone);
-  parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
+  const auto run_part = [&](auto element, int part, Index begin, Index end) {
+    using T = decltype(element);
     Worker<R> worker(lags, parameters, gathered, part);
-    Scratch gradient, picked, through;
+    Scratch margin_values, picked;
     Vec<R>* const weights = picked.reserve<Vec<R>>(count + 2);
-    TileAccess<R> x(tensors.x);
-    TileAccess<R> carry(carried);
-    TileAccess<R> grad_x(tensors.grad_x);
+    TileAccess<T> x(parameters.affine.data() ? tensors.x : none);
+    TileAccess<T> carry(carried);
+    TileAccess<T> grad_x(tensors.grad_x);
     Prefetcher prefetcher(tensors.x);
     for (Index item = end - 1; item >= begin; --item) {
       const Box box = tiling[item];
       const Box next = tiling[std::max(item - 1, begin)];
-      prefetcher.plan({{tensors.x, lags.around(next)}, {carried, box}, {tensors.grad_x, box}});
-      worker.load(lags.around(box));
-      const Tile<R> grad_u = spaced_tile<R>(gradient, box);
+      prefetcher.plan({{tensors.x, lags.around(next)}, {carried, next}, {tensors.grad_x, next}});
+      const Tile<T> raw = x.read(box);
+      const Tile<T> addend = carry.read(box);
+      const Tile<T> result = grad_x.open(box);
+      const Box inner = lags.clear_of_rim(box);
       for_each_bundle<R>(kAxis, box.channels, [&](const Bundle<R>& bundle) {
-        const Runs runs = bundle.runs(box);
+        worker.load(bundle, lags.around(box));
+        const Tile<R> values = margin_values.tile<R>(bundle.narrowed(box), kLanes<R>);
+        backpropagate_rim(worker, bundle, lags, line, inner, values);
         for (Index i = 0; i < count + 2; ++i) weights[i] = bundle.pick(merged.row(i));
+        AffineSums<R> affine = parameters.affine_of(bundle);
         worker.gather(bundle, box, box, [&](const LagSums<R>& lag_sums, Cursor<R> in, Index t) {
-          filter_bends(runs, lag_sums, weights, weights[count], weights[count + 1], in,
-                       bundle.cursor(grad_u, t, box));
+          const Margin<R> margin{
+              bundle.cursor(values, t, box),
+              range_of(inner.rows.begin - box.rows.begin, inner.rows.size()),
+              range_of(inner.columns.begin - box.columns.begin, inner.columns.size())};
+          const InputCursors<T> inputs{bundle.cursor(raw, t, box), bundle.cursor(addend, t, box),
+                                       bundle.cursor(result, t, box)};
+          backpropagate_bends(bundle.runs(box), lag_sums, weights, in, margin, inputs, affine);
         });
-        const Box outputs = lags.reach.reversed().around(box);
-        worker.for_each_rim(bundle, outputs, [&](Index b, const Tile<R>& z) {
-          const Vec<R> slope = bundle.pick(line.row(2 * b));
-          const Vec<R> offset = bundle.pick(line.row(2 * b + 1));
-          worker.for_each_tap(bundle, b, z, box, grad_u,
-                              [&](int k, Vec<R> w, auto&& for_each_pixel) {
-                                Vec<R> products = {};
-                                Vec<R> inputs = {};
-                                for_each_pixel([&](const R* output, Vec<R> u, R* target) {
-                                  const Vec<R> own = load(output);
-                                  store(target, load(target) - w * (slope * own + offset));
-                                  products += own * u;
-                                  inputs += u;
-                                });
-                                worker.add_from_rim(bundle, 2 * (b * taps + k), products);
-                                worker.add_from_rim(bundle, 2 * (b * taps + k) + 1, inputs);
-                              });
-        });
-      });
-      const Index bundles = ceil_div(box.channels.size(), kLanes<R>);
-      AffineSums<R>* const affines = through.reserve<AffineSums<R>>(bundles);
-      const auto affine_of = [&](const Bundle<R>& bundle) -> AffineSums<R>& {
-        return affines[(bundle.channel - box.channels.begin) / kLanes<R>];
-      };
-      for_each_bundle<R>(kAxis, box.channels, [&](const Bundle<R>& bundle) {
-        affine_of(bundle) = parameters.affine_of(bundle);
-      });
-      const Tile<R> raw = affines->present ? x.read(box) : Tile<R>{};
-      through_affine(grad_u, raw, carry.read(box), grad_x.open(box), affines);
-      for_each_bundle<R>(kAxis, box.channels, [&](const Bundle<R>& bundle) {
-        affine_gradient.add_affine(part, bundle, affine_of(bundle));
+        affine_gradient.add_affine(part, bundle, affine);
       });
       grad_x.close();
     }
+  };
+  parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
+    with_tile_type<R>(kAxis, {&tensors.x, &carried, &tensors.grad_x},
+                      [&](auto element) { run_part(element, part, begin, end); });
   });
   affine_gradient.write();
   if (tensors.grad_weight)

@@ -66,8 +66,17 @@ Box Lags::past_edges(Box box, Tap before, Tap after) const {
   return box;
 }
 
-std::array<Box, 4> Lags::outside(const Box& box) const {
-  const Box inside = box.within(x);
+Box Lags::clear_of_rim(Box box) const {
+  const auto clipped = [](Range range, Index first, Index end) {
+    first = std::clamp(first, range.begin, range.end);
+    return Range{first, std::clamp(end, first, range.end)};
+  };
+  box.rows = clipped(box.rows, reach.high.y, x.size[kRow] + reach.low.y);
+  box.columns = clipped(box.columns, reach.high.x, x.size[kColumn] + reach.low.x);
+  return box;
+}
+
+std::array<Box, 4> outside(const Box& box, const Box& inside) {
   const auto part = [&](Range rows, Range columns) {
     return Box{box.n, box.channels, box.frames, rows, columns};
   };

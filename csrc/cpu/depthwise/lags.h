@@ -33,8 +33,11 @@ struct Lags {
   // `box`, reaching this much further wherever it ends at the image's edge.
   Box past_edges(Box box, Tap before, Tap after) const;
 
-  // The parts of `box` above, below and beside the image.
-  std::array<Box, 4> outside(const Box& box) const;
+  // The part of `box` that no output outside the image reads.
+  Box clear_of_rim(Box box) const;
 };
+
+// The parts of `box` above, below and beside `inside`, which is a part of it.
+std::array<Box, 4> outside(const Box& box, const Box& inside);
 
 }  // namespace pdconv::cpu

@@ -1,5 +1,6 @@
 // The backward pass of the branches' statistics.
 
+#include "cpu/base/lane_masks.h"
 #include "cpu/depthwise/filter_box.h"
 #include "cpu/depthwise/lag_moments.h"
 #include "cpu/depthwise/tiled_backward.h"
@@ -64,48 +65,57 @@ class StatisticsGradient {
 
 // grad_x = carry + slope * x + offset, in memory's order: all that a plain batch norm's statistics
 // need.
-template <class R>
-void add_line(int threads, const Matrices<R>& line, const BackwardTensors& tensors) {
-  const VectorAxis vector_axis = vector_axis_for<R>(tensors.x, {});
+template <class T, class R>
+void add_line(int threads, VectorAxis vector_axis, const Matrices<R>& line, const View& input,
+              const View& carried, const View& result) {
   const bool planar = vector_axis == VectorAxis::kColumns;
   const TileShape shape =
-      channelwise_shape<R>(tensors.x, vector_axis, {}, 3, tuning::kMostStreamedChannelBytes);
-  const Tiling tiling(tensors.x, shape, threads, elements(tensors.x) / 2);
+      channelwise_shape<R>(input, vector_axis, {}, 3, tuning::kMostStreamedChannelBytes);
+  const Tiling tiling(input, shape, threads, elements(input) / 2);
   parallel_claims(tiling.parts(), tiling.size(), [&](auto&& take) {
-    TileAccess<R> x(tensors.x, vector_axis);
-    TileAccess<R> carry(tensors.carry, vector_axis);
-    TileAccess<R> grad_x(tensors.grad_x, vector_axis);
+    TileAccess<T> x(input, vector_axis);
+    TileAccess<T> carry(carried, vector_axis);
+    TileAccess<T> grad_x(result, vector_axis);
     for (Index item; take(item);) {
       const Box box = tiling[item];
-      const Tile<R> in = x.read(box);
-      const Tile<R> extra = carry.read(box);
-      const Tile<R> out = grad_x.open(box);
+      const Tile<T> in = x.read(box);
+      const Tile<T> extra = carry.read(box);
+      const Tile<T> out = grad_x.open(box);
       const Index runs = planar ? box.channels.size() : box.columns.size();
       const Index length = planar ? box.columns.size() : box.channels.size();
-      const auto step = [&](const Tile<R>& tile) {
+      const auto step = [&](const Tile<T>& tile) {
         return !tile ? 0 : planar ? tile.channel : tile.pixel;
       };
+      const Index whole = length / kLanes<R> * kLanes<R>;
+      const LaneMask<R> last{0, static_cast<int>(length - whole)};
       const R* slope = line.row(0) + box.channels.begin;
       const R* offset = line.row(1) + box.channels.begin;
       for_each_band(box, 1, [&](const Box& row) {
-        const R* source = in.at(row);
-        const R* addend = extra ? extra.at(row) : nullptr;
-        R* target = out.at(row);
         for (Index run = 0; run < runs; ++run) {
-          for (Index i = 0; i < length; i += kLanes<R>) {
-            const int count = static_cast<int>(std::min<Index>(kLanes<R>, length - i));
-            const Vec<R> value = load(source + i, count);
+          const T* source = in.at(row) + run * step(in);
+          const T* addend = extra ? extra.at(row) + run * step(extra) : nullptr;
+          T* target = out.at(row) + run * step(out);
+          const auto visit = [&](Index i, const auto& lanes) PDCONV_INLINE_LAMBDA {
+            const Vec<R> value = load(source + i, lanes);
             const Vec<R> own = planar ? value * slope[run] + offset[run]
                                       : value * load(slope + i) + load(offset + i);
-            store(target + i, addend ? own + load(addend + i, count) : own, count);
-          }
-          source += step(in);
-          addend += step(extra);
-          target += step(out);
+            store(target + i, addend ? own + load(addend + i, lanes) : own, lanes);
+          };
+          for (Index i = 0; i < whole; i += kLanes<R>) visit(i, AllLanes{});
+          if (whole < length) visit(whole, last);
         }
       });
       grad_x.close();
     }
+  });
+}
+
+template <class R>
+void scale_and_shift(int threads, const Matrices<R>& line, View x, View carry, View grad_x) {
+  join_planar_rows({&x, &carry, &grad_x});
+  const VectorAxis vector_axis = vector_axis_for<R>(x, {});
+  with_tile_type<R>(vector_axis, {&x, &carry, &grad_x}, [&](auto element) {
+    add_line<decltype(element)>(threads, vector_axis, line, x, carry, grad_x);
   });
 }
 
@@ -139,7 +149,7 @@ Path moments_backward(int threads, const Stencil& stencil, const View& grad, con
         line.row(0)[c] *= w * w;
         line.row(1)[c] *= w;
       }
-      if (grad_x) add_line(threads, line, tensors);
+      if (grad_x) scale_and_shift(threads, line, x, carry, grad_x);
       return paths::kScaleAndShift;
     }
     if (const auto lags =

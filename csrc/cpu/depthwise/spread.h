@@ -7,8 +7,8 @@
 
 namespace pdconv::cpu {
 
-// Each tile's values are centred on their own mean, and tiles merge in fp64 (Chan et al., 1979), so
-// a large mean cannot cancel the variance.
+// Each tile's values are centred on the mean so far, and tiles merge in fp64 (Chan et al., 1979),
+// so a large mean cannot cancel the variance.
 struct Spread {
   double count = 0;
   double mean = 0;
@@ -24,23 +24,34 @@ struct Spread {
   }
 };
 
-template <class R>
-void merge_spread(const Bundle<R>& bundle, const Tile<R>& tile, const Box& box, Spread* spreads) {
+// A tile far from the mean so far rounds more, but it also adds as much to the variance.
+template <class R, class T>
+void merge_spread(const Bundle<R>& bundle, const Tile<T>& tile, const Box& box, Spread* spreads) {
   const Runs runs = bundle.runs(box);
   const bool planar = bundle.vector_axis == VectorAxis::kColumns;
-  const R count = static_cast<R>(box.pixels());
-  Vec<R> sums = {};
-  Vec<R> squares = {};
-  for (Index t = box.frames.begin; t < box.frames.end; ++t) {
-    sums += sum(runs, bundle.cursor(tile, t, box));
+  const auto by_channel = [&](Vec<R> sums) { return planar ? splat(sum_lanes<R>(sums)) : sums; };
+  const double count = box.pixels();
+  spreads += bundle.channel;
+  Vec<R> centre = {};
+  if (spreads->count == 0) {
+    for (Index t = box.frames.begin; t < box.frames.end; ++t)
+      centre += sum(runs, bundle.cursor(tile, t, box));
+    centre /= static_cast<R>(count);
+  } else {
+    for (int i = 0; i < bundle.channels; ++i) centre[i] = static_cast<R>(spreads[i].mean);
   }
-  const Vec<R> mean = (planar ? splat(sum_lanes<R>(sums)) : sums) / count;
+  centre = by_channel(centre);
+  Distances<R> total;
   for (Index t = box.frames.begin; t < box.frames.end; ++t) {
-    squares += sum_of_squares(runs, bundle.cursor(tile, t, box), mean);
+    const Distances<R> frame = sum_distances(runs, bundle.cursor(tile, t, box), centre);
+    total.sum += frame.sum;
+    total.squares += frame.squares;
   }
-  if (planar) squares = splat(sum_lanes<R>(squares));
+  total = {by_channel(total.sum), by_channel(total.squares)};
   for (int i = 0; i < bundle.channels; ++i) {
-    spreads[bundle.channel + i].merge({count, mean[i], squares[i]});
+    const double gap = total.sum[i] / count;
+    const double squares = total.squares[i] - gap * total.sum[i];
+    spreads[i].merge({count, centre[i] + gap, std::max(squares, 0.0)});
   }
 }
 

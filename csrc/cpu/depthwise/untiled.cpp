@@ -15,12 +15,14 @@ constexpr Index kMostSummedPixels = 1024;
 
 // The axis that all the tensors can be read along, should the stencil be one grid or two.
 template <class R>
-std::optional<VectorAxis> shared_axis(const Stencil& stencil,
+std::optional<VectorAxis> shared_axis(const Stencil& stencil, int direction,
                                       std::initializer_list<const View*> views) {
   const View& first = **views.begin();
   const bool two_grids = stencil.count > 9;
-  // A second grid adds to what the first one stored, which 16 bits would have rounded.
-  if (two_grids && element_bytes(first) == 2) return {};
+  // A second grid adds to what the first one stored, which 16 bits would have rounded. Only the
+  // backward pass along channels hands that over unrounded.
+  const bool rounds = two_grids && element_bytes(first) == 2;
+  if (rounds && direction > 0) return {};
   const auto all_along = [&](Axis axis) {
     return std::all_of(views.begin(), views.end(), [&](const View* view) {
       return !*view || view->stride[axis] == 1 || view->size[axis] == 1;
@@ -32,7 +34,8 @@ std::optional<VectorAxis> shared_axis(const Stencil& stencil,
                                                                 : tuning::kLeastPlanarRowVectors;
   const Index least = static_cast<Index>(vectors * kLanes<R>);
   const bool rows_suit = first.size[kColumn] >= std::min<Index>(first.size[kChannel], least);
-  if (all_along(kColumn) && rows_suit) return VectorAxis::kColumns;
+  if (all_along(kColumn) && rows_suit)
+    return rounds ? std::nullopt : std::optional(VectorAxis::kColumns);
   if (all_along(kChannel) && vector_axis_for<R>(first, stencil) == VectorAxis::kChannels)
     return VectorAxis::kChannels;
   return {};
@@ -97,17 +100,31 @@ void backward(int threads, const Stencil& stencil, const TapOrder& order, Vector
   parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
     BundleStates<R> bundles(vector_axis, order, parameters);
     const GridWalk<T> walk(vector_axis, grad, order, worth_prefetching(grad));
+    const bool hands_over = order.grids > 1 && sizeof(T) == 2;
+    Scratch handover;
     Index pixels = 0;
     for (Index item = begin; item < end; ++item) {
       const Box box = tiling[item];
       if (pixels == 0) bundles.prepare(box.channels);
+      // One line of the box for each bundle, as both grids finish a line before the next.
+      const Range line = order.along.y ? box.rows : box.columns;
+      const Index length = hands_over ? line.size() * kLanes<R> : 0;
+      R* const lines = handover.reserve<R>(length * (bundles.end() - bundles.begin()));
       walk.cover(box, [&](const Strip<T>& strip, const auto& start, Index bundle) {
         BundleState<R>& state = bundles.begin()[bundle];
-        const InputCursors<T> inputs{start.in(tensors.x), start.in(carry),
-                                     start.in(tensors.grad_x)};
+        InputCursors<T> inputs{start.in(tensors.x), start.in(carry), start.in(tensors.grad_x)};
         const int tap = 9 * start.grid;
-        backpropagate_strip(strip, state.weights + tap, tap ? inputs.resumed() : inputs,
-                            state.weight_sums + tap, state.affine);
+        Pass pass = Pass::kOnly;
+        if (hands_over) {
+          const Index place = (order.along.y ? start.y : start.x) - line.begin;
+          inputs.handover = {lines + bundle * length + place * kLanes<R>,
+                             start.dilation * kLanes<R>};
+          pass = tap ? Pass::kSecond : Pass::kFirst;
+        } else if (tap) {
+          inputs = inputs.resumed();
+        }
+        backpropagate_strip(strip, state.weights + tap, inputs, state.weight_sums + tap,
+                            state.affine, pass);
         if (tensors.grad_bias && tap == 0) state.bias += sum_strip(strip);
       });
 
@@ -133,7 +150,7 @@ Path if_untiled(const Stencil& stencil, int direction, std::initializer_list<con
   const View& first = **views.begin();
   return with_real_type(first.dtype, [&](auto real) -> Path {
     using R = decltype(real);
-    const std::optional<VectorAxis> axis = shared_axis<R>(stencil, views);
+    const std::optional<VectorAxis> axis = shared_axis<R>(stencil, direction, views);
     if (!axis) return nullptr;
     const bool downward = slides_down(first, *axis, stencil);
     const TapOrder order(stencil, -1, direction, downward);

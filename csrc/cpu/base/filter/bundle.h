@@ -26,14 +26,16 @@ struct Bundle {
     return {rows, vectors, kLanes<R>, static_cast<int>(columns - (vectors - 1) * kLanes<R>)};
   }
 
-  Cursor<R> cursor(const Tile<R>& tile, Index t, Index y, Index x, Index stride_y = 1,
+  template <class T>
+  Cursor<T> cursor(const Tile<T>& tile, Index t, Index y, Index x, Index stride_y = 1,
                    Index stride_x = 1) const {
     if (!tile) return {};
     const Index step = vector_axis == VectorAxis::kChannels ? tile.pixel * stride_x : kLanes<R>;
     return {tile.at(t, y, x) + (channel - tile.box.channels.begin) * tile.channel, step,
             tile.row * stride_y};
   }
-  Cursor<R> cursor(const Tile<R>& tile, Index t, const Box& box) const {
+  template <class T>
+  Cursor<T> cursor(const Tile<T>& tile, Index t, const Box& box) const {
     return cursor(tile, t, box.rows.begin, box.columns.begin);
   }
 

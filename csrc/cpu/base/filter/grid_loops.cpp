@@ -40,7 +40,7 @@ PDCONV_INLINE void slide(const Strip<T>& strip, const LaneSet (&all_masks)[3],
     PDCONV_UNROLL
     for (int j = 0; j < 3; ++j) {
       if (!present) break;
-      V value = load(line + across[j], masks[j]);
+      V value = body.tap(line + across[j], masks[j]);
       keep_in_register(value);
       PDCONV_UNROLL
       for (int i = first; i < end; ++i) {
@@ -79,22 +79,38 @@ PDCONV_INLINE void with_masks(const Strip<T>& strip, Body&& body) {
   body(strip.masks);
 }
 
-template <class T, class Out, class LaneSet>
+template <class T, bool Affine>
+struct FilteringThrough : Filtering<T> {
+  using Filtering<T>::Filtering;
+  Vec<RealOf<T>> scale, shift;
+
+  template <class In, class LaneSet>
+  PDCONV_INLINE Vec<RealOf<T>> tap(const In* source, const LaneSet& lanes) const {
+    return Affine ? lanes.keep(load(source, lanes) * scale + shift) : load(source, lanes);
+  }
+};
+
+template <bool Affine, class T, class Out, class LaneSet>
 __attribute__((noinline)) void filter_pass(const Strip<T>& strip, const LaneSet (&masks)[3],
                                            const Vec<RealOf<T>>* weights, Vec<RealOf<T>> bias,
-                                           bool accumulate, bool relu, const Cursor<Out>& out) {
-  Filtering<Out> body(bias, accumulate, relu);
+                                           bool accumulate, bool relu, const Cursor<Out>& out,
+                                           const AffineSums<RealOf<T>>* affine) {
+  FilteringThrough<Out, Affine> body(bias, accumulate, relu);
   body.out = out;
+  if constexpr (Affine) {
+    body.scale = affine->scale;
+    body.shift = affine->shift;
+  }
   slide<true, false>(strip, masks, weights, nullptr, body);
 }
 
-template <bool Affine, bool Filters, bool Products, class T, class LaneSet>
+template <bool Affine, Pass Turn, bool Filters, bool Products, class T, class LaneSet>
 __attribute__((noinline)) void backpropagate_pass(const Strip<T>& strip, const LaneSet (&masks)[3],
                                                   const Vec<RealOf<T>>* weights,
                                                   const InputCursors<T>& inputs,
                                                   Vec<RealOf<T>>* weight_sums,
                                                   AffineSums<RealOf<T>>& affine) {
-  Backpropagating<T, Affine> body(affine);
+  Backpropagating<T, Affine, Turn> body(affine);
   body.at = inputs;
   slide<Filters, Products>(strip, masks, weights, weight_sums, body);
   body.hand_back(affine);
@@ -129,20 +145,22 @@ __attribute__((noinline)) void filter_stack_pass(const Strip<R>& strip, const La
 }
 
 // With few registers, the weights and their sums take turns while the strip is in the first cache.
-template <bool Affine, class... Arguments>
+template <bool Affine, Pass Turn, class... Arguments>
 PDCONV_INLINE void backpropagate(Arguments&&... arguments) {
   constexpr bool kAtOnce = kRegisters >= 32;
-  backpropagate_pass<Affine, true, kAtOnce>(arguments...);
-  if constexpr (!kAtOnce) backpropagate_pass<Affine, false, true>(arguments...);
+  backpropagate_pass<Affine, Turn, true, kAtOnce>(arguments...);
+  if constexpr (!kAtOnce) backpropagate_pass<Affine, Pass::kOnly, false, true>(arguments...);
 }
 
 }  // namespace
 
 template <class T, class Out>
 void filter_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights, Vec<RealOf<T>> bias,
-                  bool accumulate, bool relu, Cursor<Out> out) {
+                  bool accumulate, bool relu, Cursor<Out> out,
+                  const AffineSums<RealOf<T>>* affine) {
   with_masks(strip, [&](const auto& masks) {
-    filter_pass(strip, masks, weights, bias, accumulate, relu, out);
+    affine ? filter_pass<true>(strip, masks, weights, bias, accumulate, relu, out, affine)
+           : filter_pass<false>(strip, masks, weights, bias, accumulate, relu, out, affine);
   });
 }
 
@@ -158,17 +176,26 @@ void filter_stack(const Strip<R>& strip, int grids, const Index* offsets, const 
 template <class T>
 void backpropagate_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights,
                          const InputCursors<T>& inputs, Vec<RealOf<T>>* weight_sums,
-                         AffineSums<RealOf<T>>& affine) {
-  with_masks(strip, [&](const auto& masks) {
-    affine.present ? backpropagate<true>(strip, masks, weights, inputs, weight_sums, affine)
-                   : backpropagate<false>(strip, masks, weights, inputs, weight_sums, affine);
-  });
+                         AffineSums<RealOf<T>>& affine, Pass pass) {
+  const auto run = [&](auto turn) {
+    with_masks(strip, [&](const auto& masks) {
+      affine.present
+          ? backpropagate<true, turn>(strip, masks, weights, inputs, weight_sums, affine)
+          : backpropagate<false, turn>(strip, masks, weights, inputs, weight_sums, affine);
+    });
+  };
+  if constexpr (sizeof(T) == 2) {
+    if (pass == Pass::kFirst) return run(std::integral_constant<Pass, Pass::kFirst>{});
+    if (pass == Pass::kSecond) return run(std::integral_constant<Pass, Pass::kSecond>{});
+  }
+  run(std::integral_constant<Pass, Pass::kOnly>{});
 }
 
-#define PDCONV_INSTANTIATE(T, R)                                                             \
-  template void filter_strip(const Strip<T>&, const Vec<R>*, Vec<R>, bool, bool, Cursor<T>); \
-  template void backpropagate_strip(const Strip<T>&, const Vec<R>*, const InputCursors<T>&,  \
-                                    Vec<R>*, AffineSums<R>&);
+#define PDCONV_INSTANTIATE(T, R)                                                            \
+  template void filter_strip(const Strip<T>&, const Vec<R>*, Vec<R>, bool, bool, Cursor<T>, \
+                             const AffineSums<R>*);                                         \
+  template void backpropagate_strip(const Strip<T>&, const Vec<R>*, const InputCursors<T>&, \
+                                    Vec<R>*, AffineSums<R>&, Pass);
 PDCONV_INSTANTIATE(float, float)
 PDCONV_INSTANTIATE(Half, float)
 PDCONV_INSTANTIATE(BFloat16, float)
@@ -178,6 +205,6 @@ template void filter_stack(const Strip<float>&, int, const Index*, const Vec<flo
 template void filter_stack(const Strip<double>&, int, const Index*, const Vec<double>*, Vec<double>,
                            bool, Cursor<double>);
 template void filter_strip(const Strip<BFloat16>&, const Vec<float>*, Vec<float>, bool, bool,
-                           Cursor<float>);
+                           Cursor<float>, const AffineSums<float>*);
 
 }  // namespace pdconv::cpu

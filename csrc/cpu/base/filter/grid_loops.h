@@ -18,10 +18,11 @@ struct Strip {
   Index ahead = 0;  // if not 0, each access also prefetches this many elements further on
 };
 
-// The output has the lanes of masks[1].
+// The output has the lanes of masks[1]. `affine`, if given, applies to all but the zeros.
 template <class T, class Out>
 void filter_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights, Vec<RealOf<T>> bias,
-                  bool accumulate, bool relu, Cursor<Out> out);
+                  bool accumulate, bool relu, Cursor<Out> out,
+                  const AffineSums<RealOf<T>>* affine = nullptr);
 
 // The sum of `grids` grids in one pass, in a tile. The strip is the first one's, and each has nine
 // `offsets`.
@@ -29,9 +30,10 @@ template <class R>
 void filter_stack(const Strip<R>& strip, int grids, const Index* offsets, const Vec<R>* weights,
                   Vec<R> bias, bool relu, Cursor<R> out);
 
+// Only 16-bit types take two passes.
 template <class T>
 void backpropagate_strip(const Strip<T>& strip, const Vec<RealOf<T>>* weights,
                          const InputCursors<T>& inputs, Vec<RealOf<T>>* weight_sums,
-                         AffineSums<RealOf<T>>& affine);
+                         AffineSums<RealOf<T>>& affine, Pass pass = Pass::kOnly);
 
 }  // namespace pdconv::cpu

@@ -1,6 +1,6 @@
 #include "cpu/base/filter/lag_loops.h"
 
-#include "cpu/base/filter/loop_bodies.h"
+#include "cpu/base/lane_masks.h"
 #include "cpu/base/prefetch.h"
 
 namespace pdconv::cpu {
@@ -16,22 +16,16 @@ PDCONV_INLINE void for_each_pass(Index count, Body&& body) {
   }
 }
 
-// Stops the compiler from keeping a pointer for each lag, for which there are too few registers.
-template <class R>
-PDCONV_INLINE const R* opaque(const R* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
-}
-
 template <class R, int K>
 __attribute__((noinline)) void square_some(const Runs runs, const Index* all_offsets,
                                            const Cursor<R> in, Vec<R>* all_sums) {
   Held<K, Index> offsets(all_offsets);
-  Held<K, Vec<R>> sums(all_sums);
   Prefetcher* const prefetcher = Prefetcher::current();
   for (Index row = 0; row < runs.rows; ++row) {
     const R* source = in.at({row}).data;
     if (prefetcher) prefetcher->advance(runs.vectors * K);
+    // Under a large mean, a total of many rows' steps at the border would swallow all the others.
+    Vec<R> sums[K] = {};
     for (Index left = runs.vectors; left > 0; --left) {
       const Vec<R> value = load(source);
       PDCONV_UNROLL
@@ -41,38 +35,71 @@ __attribute__((noinline)) void square_some(const Runs runs, const Index* all_off
       }
       source = opaque(source + in.step);
     }
+    PDCONV_UNROLL
+    for (int k = 0; k < K; ++k) all_sums[k] += sums[k];
   }
-  sums.hand_back(all_sums);
 }
 
-template <class R, int K, bool First>
-__attribute__((noinline)) void filter_some(const Runs runs, const Index* all_offsets,
-                                           const Vec<R>* all_weights, const Vec<R>& slope,
-                                           const Vec<R>& offset, const Cursor<R> in,
-                                           const Cursor<R> out, Vec<R>* all_sums) {
-  Held<K, Index> offsets(all_offsets);
-  Held<K, Vec<R>> weights(all_weights);
-  Held<K, Vec<R>> sums(all_sums);
+// Neighbours lie at fixed distances, so each lag needs two pointers however many pixels it serves.
+template <int Pixels, class R>
+PDCONV_INLINE void add_bends(const LagSums<R>& lags, const Vec<R>* weights, const R* source,
+                             Vec<R> (&totals)[Pixels]) {
+  constexpr int L = kLanes<R>;
+  Vec<R> twice[Pixels];
+  PDCONV_UNROLL
+  for (int i = 0; i < Pixels; ++i) {
+    const Vec<R> value = load(source + i * L);
+    twice[i] = value + value;
+    totals[i] = weights[lags.count] * value + weights[lags.count + 1];
+  }
+  for (Index k = 0; k < lags.count; ++k) {
+    const R* after = opaque(source + lags.offsets[k]);
+    const R* before = opaque(source - lags.offsets[k]);
+    const Vec<R> weight = weights[k];
+    Vec<R> sums[2] = {lags.sums[k], -Vec<R>{}};
+    PDCONV_UNROLL
+    for (int i = 0; i < Pixels; ++i) {
+      const Vec<R> bend = (load(after + i * L) + load(before + i * L)) - twice[i];
+      totals[i] += weight * bend;
+      sums[i % 2] += twice[i] * bend;
+    }
+    lags.sums[k] = sums[0] + sums[1];
+  }
+}
+
+template <bool Affine, class T, class R>
+__attribute__((noinline)) void bends_pass(const Runs runs, const LagSums<R> lags,
+                                          const Vec<R>* weights, const Cursor<R> in,
+                                          const Margin<R> margin, const InputCursors<T>& inputs,
+                                          AffineSums<R>& affine) {
+  Backpropagating<T, Affine> body(affine);
+  const LaneMask<R> lanes{0, runs.lanes};
   Prefetcher* const prefetcher = Prefetcher::current();
   for (Index row = 0; row < runs.rows; ++row) {
-    const R* source = in.at({row}).data;
-    R* target = out.at({row}).data;
-    if (prefetcher) prefetcher->advance(runs.vectors * K);
-    for (Index left = runs.vectors; left > 0; --left, target += out.step) {
-      const Vec<R> value = load(source);
-      const Vec<R> twice = value + value;
-      Vec<R> totals[2] = {First ? slope * value + offset : load(target), -Vec<R>{}};
-      PDCONV_UNROLL
-      for (int k = 0; k < K; ++k) {
-        const Vec<R> bend = (load(source + offsets[k]) + load(source - offsets[k])) - twice;
-        totals[k % 2] += weights[k] * bend;
-        sums[k] += value * bend;
+    body.at = inputs.at({row});
+    const Range inner = margin.rows.contains(row) ? margin.columns : Range{};
+    Index x = 0;
+    const auto take = [&](auto count) PDCONV_INLINE_LAMBDA {
+      constexpr int kPixels = count;
+      for (; x + kPixels <= runs.vectors; x += kPixels) {
+        if (prefetcher) prefetcher->advance(kPixels * lags.count);
+        Vec<R> totals[kPixels];
+        add_bends(lags, weights, in.at({row, x}).data, totals);
+        if (x < inner.begin || x + kPixels > inner.end) {
+          PDCONV_UNROLL
+          for (int i = 0; i < kPixels; ++i) {
+            if (!inner.contains(x + i)) totals[i] += load(margin.values.at({row, x + i}).data);
+          }
+        }
+        PDCONV_UNROLL
+        for (int i = 0; i < kPixels; ++i) body.finish(totals[i], lanes);
       }
-      store(target, totals[0] + totals[1]);
-      source = opaque(source + in.step);
-    }
+    };
+    take(std::integral_constant<int, kBendPixels>{});
+    take(std::integral_constant<int, kBendPixels / 2>{});
+    take(std::integral_constant<int, 1>{});
   }
-  sums.hand_back(all_sums);
+  body.hand_back(affine);
 }
 
 }  // namespace
@@ -85,21 +112,23 @@ void square_differences(const Runs& runs, const LagSums<R>& lags, Cursor<R> in) 
   });
 }
 
-template <class R>
-void filter_bends(const Runs& runs, const LagSums<R>& lags, const Vec<R>* weights, Vec<R> slope,
-                  Vec<R> offset, Cursor<R> in, Cursor<R> out) {
+template <class T, class R>
+void backpropagate_bends(const Runs& runs, const LagSums<R>& lags, const Vec<R>* weights,
+                         Cursor<R> in, const Margin<R>& margin, const InputCursors<T>& inputs,
+                         AffineSums<R>& affine) {
   std::fill_n(lags.sums, lags.count, Vec<R>{});
-  for_each_pass<kRegisters >= 32 ? 12 : 4>(lags.count, [&](Index first, auto k) {
-    const auto pass = first == 0 ? filter_some<R, k, true> : filter_some<R, k, false>;
-    pass(runs, lags.offsets + first, weights + first, slope, offset, in, out, lags.sums + first);
-  });
+  const auto pass = affine.present ? bends_pass<true, T, R> : bends_pass<false, T, R>;
+  pass(runs, lags, weights, in, margin, inputs, affine);
+  for (Index k = 0; k < lags.count; ++k) lags.sums[k] /= 2;
 }
 
-#define PDCONV_INSTANTIATE(R)                                                               \
-  template void square_differences(const Runs&, const LagSums<R>&, Cursor<R>);              \
-  template void filter_bends(const Runs&, const LagSums<R>&, const Vec<R>*, Vec<R>, Vec<R>, \
-                             Cursor<R>, Cursor<R>);
-PDCONV_INSTANTIATE(float)
-PDCONV_INSTANTIATE(double)
+template void square_differences(const Runs&, const LagSums<float>&, Cursor<float>);
+template void square_differences(const Runs&, const LagSums<double>&, Cursor<double>);
+#define PDCONV_INSTANTIATE(T, R)                                                              \
+  template void backpropagate_bends(const Runs&, const LagSums<R>&, const Vec<R>*, Cursor<R>, \
+                                    const Margin<R>&, const InputCursors<T>&, AffineSums<R>&);
+PDCONV_INSTANTIATE(float, float)
+PDCONV_INSTANTIATE(BFloat16, float)
+PDCONV_INSTANTIATE(double, double)
 
 }  // namespace pdconv::cpu

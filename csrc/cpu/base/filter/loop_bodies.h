@@ -31,10 +31,15 @@ struct Filtering {
   PDCONV_INLINE void prefetch_ahead(Index ahead) const { prefetch(out.data, ahead); }
 };
 
+enum class Pass { kOnly, kFirst, kSecond };
+
 // The inputs' side of a backward pass. `addend` and `grad_x` may be absent, or the same.
 template <class T>
 struct InputCursors {
   Cursor<T> x, addend, grad_x;
+  // Where two passes must round their total once, the first writes only to this, and the second
+  // starts from it.
+  Cursor<RealOf<T>> handover = {};
 
   InputCursors at(const Place& place) const {
     return {x.at(place), addend.at(place), grad_x.at(place)};
@@ -55,7 +60,7 @@ struct AffineSums {
 };
 
 // Each input, for the weights' gradient, and what becomes of the total of the gradients around it.
-template <class T, bool Affine>
+template <class T, bool Affine, Pass Turn = Pass::kOnly>
 struct Backpropagating {
   using R = RealOf<T>;
   const Vec<R> start = -Vec<R>{};
@@ -66,6 +71,11 @@ struct Backpropagating {
     if constexpr (Affine) affine = sums;
   }
 
+  template <class In, class LaneSet>
+  PDCONV_INLINE Vec<R> tap(const In* grad, const LaneSet& lanes) const {
+    return load(grad, lanes);
+  }
+
   template <class LaneSet>
   PDCONV_INLINE Vec<R> input(const T* x, const LaneSet& lanes) const {
     const Vec<R> raw = load(x, lanes);
@@ -74,6 +84,16 @@ struct Backpropagating {
 
   template <class LaneSet>
   PDCONV_INLINE void finish(Vec<R> total, const LaneSet& lanes) {
+    if constexpr (Turn == Pass::kSecond) total += load(at.handover.data);
+    Turn == Pass::kFirst ? store(at.handover.data, total) : write(total, lanes);
+    if constexpr (Turn != Pass::kOnly) at.handover.data += at.handover.step;
+    at.x.data += at.x.step;
+    at.addend.data += at.addend.step;
+    at.grad_x.data += at.grad_x.step;
+  }
+
+  template <class LaneSet>
+  PDCONV_INLINE void write(Vec<R> total, const LaneSet& lanes) {
     if constexpr (Affine) {
       total = lanes.keep(total);
       affine.scale_sum += total * load(at.x.data, lanes);
@@ -82,9 +102,6 @@ struct Backpropagating {
     }
     if (at.addend.data) total += load(at.addend.data, lanes);
     if (at.grad_x.data) store(at.grad_x.data, total, lanes);
-    at.x.data += at.x.step;
-    at.addend.data += at.addend.step;
-    at.grad_x.data += at.grad_x.step;
   }
 
   PDCONV_INLINE void prefetch_ahead(Index ahead) const {
@@ -100,6 +117,13 @@ struct Backpropagating {
     }
   }
 };
+
+// Stops the compiler from keeping a pointer for each offset, for which there are too few registers.
+template <class R>
+PDCONV_INLINE const R* opaque(const R* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
 
 // A copy that the compiler can keep in registers.
 template <int K, class V>

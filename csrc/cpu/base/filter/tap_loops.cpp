@@ -118,30 +118,35 @@ PDCONV_INLINE int slide_grids(const Runs& runs, const Taps<R>& taps, Cursor<R> i
   return 9 * order.grids;
 }
 
-template <class R, class Term>
-PDCONV_INLINE Vec<R> sum_terms(const Runs runs, Cursor<R> in, Term&& term) {
-  // Four sums hide the latency of an addition.
-  Vec<R> sums[4] = {};
-  const LaneMask<R> lanes{0, runs.lanes};
-  const LaneMask<R> last{0, runs.last_lanes};
+// Calls `add(chain, value, lanes)` for each vector. Several chains hide the latency of an addition.
+constexpr int kChains = 4;
+template <class T, class Add>
+PDCONV_INLINE void add_in_chains(const Runs runs, Cursor<T> in, Add&& add) {
+  using Lanes = LaneMask<RealOf<T>>;
+  const Lanes lanes{0, runs.lanes};
+  const Lanes last{0, runs.last_lanes};
   for_each_run(runs, 2, [&](Index row) PDCONV_INLINE_LAMBDA {
-    const R* source = in.at({row}).data;
-    const auto add = [&](Vec<R>& total, const LaneMask<R>& mask) PDCONV_INLINE_LAMBDA {
-      total += term(load(source, mask), mask);
+    const T* source = in.at({row}).data;
+    const auto next = [&](int chain, const Lanes& mask) PDCONV_INLINE_LAMBDA {
+      add(chain, load(source, mask), mask);
       source += in.step;
     };
     Index left = runs.vectors;
-    for (; left > 4; left -= 4) {
+    for (; left > kChains; left -= kChains) {
       PDCONV_UNROLL
-      for (int i = 0; i < 4; ++i) add(sums[i], lanes);
+      for (int i = 0; i < kChains; ++i) next(i, lanes);
     }
     PDCONV_UNROLL
-    for (int i = 1; i < 4; ++i) {
-      if (left > i) add(sums[i], lanes);
+    for (int i = 1; i < kChains; ++i) {
+      if (left > i) next(i, lanes);
     }
-    add(sums[0], last);
+    next(0, last);
   });
-  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+template <class V>
+PDCONV_INLINE V joined(const V (&chains)[kChains]) {
+  return (chains[0] + chains[1]) + (chains[2] + chains[3]);
 }
 
 }  // namespace
@@ -201,17 +206,27 @@ void assign(const Runs& runs, Cursor<R> in, Cursor<R> out) {
   });
 }
 
-template <class R>
-Vec<R> sum(const Runs& runs, Cursor<R> in) {
-  return sum_terms(runs, in, [](Vec<R> v, const auto&) { return v; });
+template <class T>
+Vec<RealOf<T>> sum(const Runs& runs, Cursor<T> in) {
+  using V = Vec<RealOf<T>>;
+  V sums[kChains] = {};
+  add_in_chains(runs, in, [&](int chain, V value, const auto&) PDCONV_INLINE_LAMBDA {
+    sums[chain] += value;
+  });
+  return joined(sums);
 }
 
-template <class R>
-Vec<R> sum_of_squares(const Runs& runs, Cursor<R> in, Vec<R> centre) {
-  return sum_terms(runs, in, [=](Vec<R> v, const auto& lanes) {
-    const Vec<R> distance = lanes.keep(v - centre);
-    return distance * distance;
+template <class T>
+Distances<RealOf<T>> sum_distances(const Runs& runs, Cursor<T> in, Vec<RealOf<T>> centre) {
+  using V = Vec<RealOf<T>>;
+  V sums[kChains] = {};
+  V squares[kChains] = {};
+  add_in_chains(runs, in, [&](int chain, V value, const auto& lanes) PDCONV_INLINE_LAMBDA {
+    const V distance = lanes.keep(value - centre);
+    sums[chain] += distance;
+    squares[chain] += distance * distance;
   });
+  return {joined(sums), joined(squares)};
 }
 
 #define PDCONV_INSTANTIATE(R)                                                                 \
@@ -220,8 +235,10 @@ Vec<R> sum_of_squares(const Runs& runs, Cursor<R> in, Vec<R> centre) {
                               Sums<R>&);                                                      \
   template void assign(const Runs&, Cursor<R>, Cursor<R>);                                    \
   template Vec<R> sum(const Runs&, Cursor<R>);                                                \
-  template Vec<R> sum_of_squares(const Runs&, Cursor<R>, Vec<R>);
+  template Distances<R> sum_distances(const Runs&, Cursor<R>, Vec<R>);
 PDCONV_INSTANTIATE(float)
 PDCONV_INSTANTIATE(double)
+template Vec<float> sum(const Runs&, Cursor<BFloat16>);
+template Distances<float> sum_distances(const Runs&, Cursor<BFloat16>, Vec<float>);
 
 }  // namespace pdconv::cpu

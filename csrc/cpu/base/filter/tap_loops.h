@@ -51,10 +51,18 @@ void backpropagate(const Runs& runs, const Taps<R>& taps, Cursor<R> grad,
 template <class R>
 void assign(const Runs& runs, Cursor<R> in, Cursor<R> out);
 
-// By lane, the sum of the values, and that of their squared distances from `centre`.
+// By lane, the sum of the values.
+template <class T>
+Vec<RealOf<T>> sum(const Runs& runs, Cursor<T> in);
+
+// By lane, the sum of some distances and that of their squares.
 template <class R>
-Vec<R> sum(const Runs& runs, Cursor<R> in);
-template <class R>
-Vec<R> sum_of_squares(const Runs& runs, Cursor<R> in, Vec<R> centre);
+struct Distances {
+  Vec<R> sum = {};
+  Vec<R> squares = {};
+};
+
+template <class T>
+Distances<RealOf<T>> sum_distances(const Runs& runs, Cursor<T> in, Vec<RealOf<T>> centre);
 
 }  // namespace pdconv::cpu
