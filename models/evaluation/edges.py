@@ -89,7 +89,8 @@ def set_scores(counts: Counts) -> dict[str, float]:
     between = np.arange((thresholds - 1) * STEPS_BETWEEN_THRESHOLDS + 1) / STEPS_BETWEEN_THRESHOLDS
     curves = precision_and_recall(counts.sum(0))
     ods = _f_measure(*(np.interp(between, range(thresholds), curve) for curve in curves)).max()
-    ois = _f_measure(*precision_and_recall(sum(photo[_best(photo)] for photo in counts)))
+    at_their_best = np.stack([photo[_best(photo)] for photo in counts])
+    ois = _f_measure(*precision_and_recall(at_their_best.sum(0)))
     return {"ods": float(ods), "ois": float(ois)}
 
 
