@@ -88,13 +88,20 @@ struct SamplingGrid : Geometry {
   PDCONV_HOST_DEVICE Index cells() const { return (height + 3) * cell_row(); }
   PDCONV_HOST_DEVICE Index cell(int y, int x) const { return (y + 1) * cell_row() + (x + 1); }
 
-  // The sample that is (dy, dx) from a pixel. One that misses the image is moved to just below it.
+  // A sample that misses the image is moved to just below it.
+  template <class R>
+  PDCONV_HOST_DEVICE Sample<R> placed(int y, int x, R down, R right, R mask) const {
+    const bool touches = (static_cast<unsigned>(y + 1) <= static_cast<unsigned>(height)) &
+                         (static_cast<unsigned>(x + 1) <= static_cast<unsigned>(width));
+    return {touches ? y : height, touches ? x : -1, down, right, mask};
+  }
+
+  // The sample that is (dy, dx) from a pixel.
   template <class R>
   PDCONV_HOST_DEVICE Sample<R> moved(int y, int x, R dy, R dx, R mask) const {
     y += take_whole(dy);
     x += take_whole(dx);
-    const bool touches = (y >= -1) & (y < height) & (x >= -1) & (x < width);
-    return {touches ? y : height, touches ? x : -1, dy, dx, mask};
+    return placed(y, x, dy, dx, mask);
   }
 };
 

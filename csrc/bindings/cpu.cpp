@@ -23,6 +23,8 @@ void bind(pybind11::module_& module) {
   def("stage_forward", stage_forward);
   def("fold_forward", fold_forward);
   def("fold_backward", fold_backward);
+  def("mix_forward", mix_forward);
+  def("mix_backward", mix_backward);
   def("round_forward", round_forward);
   def("pool_forward", pool_forward);
   def("pool_backward", pool_backward);

@@ -62,6 +62,13 @@ Path fold_forward(int threads, const Fold& fold, bool apart, const Vector& out,
 Path fold_backward(int threads, const Fold& fold, bool apart, const Vector& used,
                    const Vector& grad, const Vector& grad_out_bias, const FoldGradients& grads);
 
+Path mix_forward(int threads, const Fold& fold, const std::vector<int>& owners, bool interleaved,
+                 const std::vector<View>& stored, const View& out, const Vector& used);
+
+Path mix_backward(int threads, const Fold& fold, const std::vector<int>& owners, bool interleaved,
+                  const std::vector<View>& stored, const Vector& used, const View& grad,
+                  const std::vector<View>& grad_stored, const FoldGradients& grads);
+
 Path round_forward(int threads, const View& weight, float least, float factor, const View& out);
 
 Path pool_forward(int threads, const View& x, const View& out, const View& winners);

@@ -36,8 +36,9 @@ constexpr Path kBFloat16Products = "bf16 products";
 // The stage and the dense stencil, for inference.
 constexpr Path kInt8Products = "8-bit products";
 
-// Deformable aggregation.
+// Deformable aggregation, where a thread has whole planes, or where threads share them.
 constexpr Path kSampledSum = "sampled sum";
+constexpr Path kSharedSampledSum = "sampled sum in shared planes";
 
 // The fold of weights.
 constexpr Path kRowsOfTaps = "rows of taps";

@@ -146,14 +146,22 @@ constexpr Index kStagePieceBytes = 24 << 10;
 constexpr Index kLeastStagePiecePixels = 48;
 constexpr Index kStagePieceMultiple = 6;
 
+// ---- The mix of stored branches
+
+// The pixels that are summed in fp32, with interleaved channels and within a plane. So many stay in
+// cache while each branch, or each vector of channels, takes its turn. Estimated.
+constexpr Index kMixedPixels = 128;
+constexpr Index kMixedPlanePixels = 2048;
+
 // ---- Deformable convolution
 
 // With pairs, the forward's vectors run along a group's outputs, so it needs this many. Estimated.
 constexpr Index kLeastPairedDeformOutputs = 8;
 // Output pixels for each thread between two barriers, if the batch has them. Estimated.
 constexpr Index kDeformForwardRoundPixels = 512;
-// Output pixels that share one packing of the weights, if the batch has them. Estimated.
-constexpr Index kDeformBackwardRoundPixels = 1024;
+// Output pixels that share one packing of the weights, if the batch has them. A quarter as many
+// made the backward pass 2% slower in fp32, and up to 5% in bf16.
+constexpr Index kDeformBackwardRoundPixels = 4096;
 // What a thread of the backward pass repeats: locating a sample, and packing the weights, which
 // costs as much as this many pixels. Estimated.
 constexpr double kDeformLocatingCycles = 10;
@@ -164,6 +172,8 @@ constexpr double kDeformPackingPixels = 64;
 // A tile's samples, with their offsets and shares, take about half of the first-level cache.
 // Estimated.
 constexpr Index kAggregateTileSamples = 512;
+// Threads take whole planes, unless one would then work this much longer than the mean. Estimated.
+constexpr double kMostAggregateImbalance = 1.35;
 // The input that each thread copies between two barriers, if the batch has it. Estimated.
 constexpr Index kAggregateRoundBytes = 256 << 10;
 // For one vector of channels. Estimated.

@@ -1,7 +1,8 @@
 """A dense or grouped layer whose branches have batch norms.
 
 Recomputing such a branch would cost more than storing it. So each family of branches runs as one
-wide convolution, and then takes one pass for its statistics and one to be scaled and mixed.
+wide convolution, and `mix` normalises and sums them all. Where that operator cannot run, each
+family takes one pass for its statistics and one to be scaled and added.
 """
 
 from functools import cache
@@ -15,6 +16,9 @@ from ..ops.dense import dense
 from ..ops.depthwise import depthwise
 from ..ops.fold import APART, STENCIL
 from ..ops.layouts import is_channels_last, layout_of
+from ..ops.mix import Mix
+from ..ops.providers import lookup
+from ..ops.routing import run
 from ..plan import Family
 from ..stencil import POINT, Stencil
 from ..tracing import at_compile_time
@@ -23,14 +27,58 @@ from .norms import Norms, channel_moments
 
 
 def normalised_dense(x: Tensor, branches: Branches, norms: Norms) -> Tensor:
-    plan = branches.plan
     layout = layout_of(x)
     # Channels are ordered so that a family's branches can be viewed along a spatial axis. With
     # groups that view must be planar.
     interleaved = is_channels_last(x)
-    if branches.groups > 1 and len(plan.families) < len(branches.weights):
+    if branches.groups > 1 and len(branches.plan.families) < len(branches.weights):
         x = x.contiguous()
         interleaved = False
+    y = _at_once(x, branches, norms, interleaved)
+    y = _family_by_family(x, branches, norms, interleaved) if y is None else y
+    return y.contiguous(memory_format=layout)
+
+
+def _at_once(x: Tensor, branches: Branches, norms: Norms, interleaved: bool) -> Maybe:
+    """None if `mix` cannot take the layer."""
+    plan = branches.plan
+    kernels = lookup(x)
+    if torch.compiler.is_dynamo_compiling() or isinstance(kernels, str) or not kernels.mixes:
+        return None
+    # Ranks pool their statistics midway, and an identity that crops or pads is stored nowhere.
+    identities = plan.families[: len(plan.identities)]
+    if norms.group is not None or any(own.stencil.text != POINT.text for own in identities):
+        return None
+    if x.numel() == 0:  # no kernel would run, and so none would count the batch
+        return None
+    layout = layout_of(x)
+    x = x.contiguous(memory_format=layout) if identities else x
+
+    def calls() -> Maybe:
+        owners = {b: index for index, own in enumerate(plan.families) for b in own.branches}
+        held = (norms.gains, norms.shifts, norms.means, norms.variances, norms.steps)
+        in_order = tuple([owners[b] for b in sorted(owners)])
+        settings = (in_order, interleaved, norms.frozen, norms.eps, norms.momenta)
+        call = Mix([x], *_logits_and_bias(branches), *held, *settings)
+        if call.refusal(kernels):
+            return None
+        convolved = [
+            _convolve(x, branches, family, interleaved).contiguous(memory_format=layout)
+            for family in plan.families[len(identities) :]
+        ]
+        call.stored = [x] * len(identities) + convolved
+        return run(call)[0]
+
+    return branches.run_together(Mix.name, (x,), (norms,), calls)
+
+
+def _logits_and_bias(branches: Branches) -> tuple[Maybe, Maybe]:
+    logits, bias = [None if v is None else widened(v) for v in (branches.logits, branches.bias)]
+    return logits, bias
+
+
+def _family_by_family(x: Tensor, branches: Branches, norms: Norms, interleaved: bool) -> Tensor:
+    plan = branches.plan
     stored = []
     statistics = []
     for family in plan.families:
@@ -42,7 +90,7 @@ def normalised_dense(x: Tensor, branches: Branches, norms: Norms) -> Tensor:
             stored.append(z)
         size = len(family.branches)
         statistics.append(batch.view(2, size, -1) if interleaved else batch.view(2, -1, size).mT)
-    logits, bias = [None if v is None else widened(v) for v in (branches.logits, branches.bias)]
+    logits, bias = _logits_and_bias(branches)
     order = [b for family in plan.families for b in family.branches]
     in_order = statistics[0]
     if len(statistics) > 1:
@@ -54,21 +102,25 @@ def normalised_dense(x: Tensor, branches: Branches, norms: Norms) -> Tensor:
     for family, z in zip(plan.families, stored, strict=True):
         own = torch.stack([columns[b] for b in family.branches], 1) if columns else scale
         stencil = family.stencil if family.branches[0] in plan.identities else POINT
-        y = _mix(z, own, shift if total is None else None, stencil, interleaved)
+        y = _scaled_sum(z, own, shift if total is None else None, stencil, interleaved)
         total = y if total is None else total.add_(y)
     assert total is not None
-    return total.contiguous(memory_format=layout)
+    return total
 
 
 def _convolve(x: Tensor, branches: Branches, family: Family, interleaved: bool) -> Tensor:
     weights = [branches.weights[b] for b in family.branches]
+    if len(weights) == 1 and weights[0].shape[1] > 1:  # with no view, which would break a chain
+        return dense(x, fold_weights(family.matrix, weights, None), None, family.stencil)
     kernels = fold_weights(family.matrix, weights, None, APART)
     kernels = kernels.view(len(weights), *weights[0].shape[:2], -1)
     kernels = kernels if interleaved else kernels.transpose(0, 1)
     return dense(x, kernels.flatten(0, 1), None, family.stencil)
 
 
-def _mix(z: Tensor, scale: Tensor, bias: Maybe, stencil: Stencil, interleaved: bool) -> Tensor:
+def _scaled_sum(
+    z: Tensor, scale: Tensor, bias: Maybe, stencil: Stencil, interleaved: bool
+) -> Tensor:
     """Sums a family's branches by `scale` (out, branches): a depthwise stencil across them."""
     outputs, count = scale.shape
     if count == 1:

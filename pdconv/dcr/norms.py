@@ -1,7 +1,7 @@
 """Batch norm as a per-channel scale and shift, from statistics that our kernels gather."""
 
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from ..kernels.interface import Maybe
 from ..ops.call import Results
 from ..ops.checks import check_activation, check_norm_fits, checked_output_size, real_dtype, widened
 from ..ops.depthwise import depthwise
-from ..ops.fold import AFFINE, EVEN, STENCIL, Fold
+from ..ops.fold import AFFINE, EVEN, STENCIL, Fold, identity_matrix
 from ..ops.moments import moments, moments_pay
 from ..ops.routing import run
 from ..stencil import MAX_CACHED, POINT, Stencil
@@ -88,7 +88,7 @@ class Norms(NamedTuple):
     ) -> Results:
         """`fold` with no weights: the scale (C, B) of each norm's input, and one bias."""
         branches = len(self.eps)
-        matrix = _identity(branches).like(like, real_dtype(like))
+        matrix = identity_matrix(branches).like(like, real_dtype(like))
         return self.fold(form, matrix, [None] * branches, logits, bias, statistics, count, channels)
 
     def suit_kernels(self, x: Tensor, stencil: Stencil) -> bool:
@@ -175,12 +175,6 @@ _SYNCHRONISED = (SyncNorm, nn.SyncBatchNorm)
 def are_plain(modules: Sequence[nn.Module]) -> bool:
     """Whether the norms may be read in place of being called."""
     return False not in [is_plain_norm(norm) for norm in modules]
-
-
-@at_compile_time
-@cache
-def _identity(size: int) -> Constant:
-    return Constant([[row == column for column in range(size)] for row in range(size)])
 
 
 @at_compile_time

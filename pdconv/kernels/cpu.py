@@ -41,6 +41,7 @@ _LEAST_BF16_CUBE_CHANNELS = 64
 
 class CpuKernels(FrameByFrame):
     general_dense = True
+    mixes = True
 
     def __init__(self, instruction_set: str) -> None:
         self.name = f"C++ ({instruction_set})"

@@ -104,6 +104,8 @@ class Kernels:
     # `narrow_dense_forward` needs either of these, and `stage_forward` the second.
     multiplies_bf16 = False
     multiplies_int8 = False
+    # Whether it has `mix_forward` and `mix_backward`.
+    mixes = False
 
     def run(self, entry: str, arguments: tuple[Any, ...]) -> str:
         raise NotImplementedError
@@ -319,6 +321,36 @@ class Kernels:
         grads: FoldGradients,
     ) -> None:
         """Reads no running statistic. A weight's gradient is dense in either layout."""
+
+    @entry_point
+    def mix_forward(
+        self,
+        fold: FoldInputs,
+        owners: Sequence[int],
+        interleaved: bool,
+        stored: Sequence[Tensor],
+        out: Tensor,
+        used: Tensor,
+    ) -> None:
+        """Gathers the statistics of the branches that `ops.mix.Mix` describes, has `fold_forward`
+        turn them into scales and a shift, and sums the branches by those.
+
+        `fold` has no weights and no statistics. All activations are dense, in the same layout.
+        """
+
+    @entry_point
+    def mix_backward(
+        self,
+        fold: FoldInputs,
+        owners: Sequence[int],
+        interleaved: bool,
+        stored: Sequence[Tensor],
+        used: Tensor,
+        grad: Tensor,
+        grad_stored: Sequence[Maybe],
+        grads: FoldGradients,
+    ) -> None:
+        """`grad_stored` includes what flows back through the statistics."""
 
     @entry_point
     def deform_forward(

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from math import prod
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from ..constant import Constant
 from ..kernels.interface import FoldGradients, Kernels, Maybe
 from ..stencil import MAX_BRANCHES, MAX_TAPS
-from ..tracing import PLAIN_TYPES
+from ..tracing import PLAIN_TYPES, at_compile_time
 from .call import Call, Incoming, Output, Results
 from .checks import check_norm_fits, contiguous, no_autocast
 from .layouts import densely
@@ -23,8 +25,15 @@ AFFINE = "affine"  # for one norm and no weights, its scale over its shift, (2, 
 # In place of a momentum, for a norm that averages all batches evenly.
 EVEN = -1.0
 
-_MUTATED = {"mutated": True}
+MUTATED = {"mutated": True}
 _LEADING = 5  # tensors before the branches'
+
+
+@at_compile_time
+@cache
+def identity_matrix(size: int) -> Constant:
+    """The matrix of a fold that has norms and no weights."""
+    return Constant([[row == column for column in range(size)] for row in range(size)])
 
 
 @register
@@ -51,9 +60,9 @@ class Fold(Call):
     weights: Sequence[Maybe]
     gains: Sequence[Maybe]
     shifts: Sequence[Maybe]
-    means: Sequence[Maybe] = field(metadata=_MUTATED)
-    variances: Sequence[Maybe] = field(metadata=_MUTATED)
-    steps: Sequence[Maybe] = field(metadata=_MUTATED)
+    means: Sequence[Maybe] = field(metadata=MUTATED)
+    variances: Sequence[Maybe] = field(metadata=MUTATED)
+    steps: Sequence[Maybe] = field(metadata=MUTATED)
     form: str
     outputs: int
     frozen: int
@@ -156,13 +165,13 @@ class Fold(Call):
             return "the kernels fold tensors that are all fp32 or all fp64"
         return "the kernels need a momentum" if EVEN in self.momenta else None
 
-    def _for_kernels(self) -> Self:
+    def for_kernels(self) -> Self:
         self.matrix = self.matrix.contiguous()
         self.weights = [weight if weight is None else densely(weight) for weight in self.weights]
         return self
 
     def forward(self, kernels: Kernels, outputs: Sequence[Tensor]) -> str:
-        fold = self._for_kernels()
+        fold = self.for_kernels()
         if not self.eps:
             return kernels.fold_forward(fold, self.form == APART, outputs[0], None, None)
         weight, bias = outputs[0].unbind() if self.form == AFFINE else outputs[:2]
@@ -186,7 +195,7 @@ class Fold(Call):
             grad, grad_bias = grad.unbind()
         weights, gains, shifts = _by_role(grads, len(self.eps))[:3]
         wanted = FoldGradients(grads[1], grads[2], grads[3], weights, gains, shifts)
-        fold = self._for_kernels()
+        fold = self.for_kernels()
         return kernels.fold_backward(
             fold, self.form == APART, contiguous(incoming.kept), grad, grad_bias, wanted
         )

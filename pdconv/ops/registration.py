@@ -43,6 +43,7 @@ _SPELLINGS: dict[Any, Spelling] = {
     bool: Spelling("bool"),
     int: Spelling("int"),
     str: Spelling("str"),
+    Sequence[int]: Spelling("int[]", list, tuple),
     Sequence[float]: Spelling("float[]", decode=tuple),
     torch.dtype: Spelling("ScalarType"),
     Stencil: Spelling("str", lambda stencil: stencil.text, Stencil.parse),

@@ -10,8 +10,8 @@ from ..support.paths import watch_paths
 
 CASES = {
     "one image, split by channels": Case(1, 150, 19, (11, 13)),
-    "several rounds, split by images": Case(7, 5, 3, (19, 18)),
-    "several rounds, several slabs": Case(5, 68, 2, (19, 18)),
+    "several rounds, split by images": Case(7, 5, 3, (39, 38)),
+    "several rounds, several slabs": Case(4, 68, 2, (39, 38), (2, 2)),
     "split by offset groups": Case(1, 72, 12, (11, 12), groups=3, offset_groups=4),
     "split by everything": Case(2, 132, 4, (9, 12), offset_groups=2),
     "depthwise": Case(3, 83, 83, (10, 11), groups=83),
@@ -34,7 +34,8 @@ def test_any_thread_count_is_right_and_repeats(provider, set_threads, threads, c
 
 @pytest.mark.parametrize("instruction_set", instruction_sets())
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_every_instruction_set(monkeypatch, instruction_set, case):
+def test_every_instruction_set(monkeypatch, set_threads, instruction_set, case):
+    set_threads(1)
     taken = watch_paths(monkeypatch, instruction_set)
     tolerances = {
         torch.float64: 1e-12,
@@ -47,4 +48,5 @@ def test_every_instruction_set(monkeypatch, instruction_set, case):
         assert_near(ours(tensors, grad, case.window), plain(tensors, grad, case.window), tolerance)
     depthwise = case.channels == case.out_channels
     operator, path = ("aggregate", "sampled sum") if depthwise else ("deform", "sampled product")
-    assert taken[f"{operator}_forward"] == taken[f"{operator}_backward"] == {path}
+    assert taken[f"{operator}_forward"] == taken[f"{operator}_backward"]
+    assert taken[f"{operator}_forward"] - {"bf16 products"} == {path}

@@ -82,7 +82,10 @@ LAYERS = [
     ("block", "tiled along channels", block(), (2, 19, 9, 35), PLANAR),
     ("pool", "tiled along channels", block(downsample=True), (2, 19, 9, 35), INTERLEAVED),
     ("pool", "tiled along columns", block(downsample=True), (2, 19, 9, 35), PLANAR),
+    ("mix", "untiled along channels", dense(5, 19, norm=True), (2, 5, 9, 35), INTERLEAVED),
+    ("mix", "untiled along columns", dense(5, 19, norm=True), (2, 5, 9, 35), PLANAR),
 ]
+SHARED_PLANES = "sampled sum in shared planes"
 DEFORMABLE = {"sampled product": "grouped", "sampled sum": "depthwise"}
 BIAS_ALONE, PLAIN_NORM = "channel sums", "scale and shift"
 BF16, INT8 = "bf16 products", "8-bit products"
@@ -106,7 +109,7 @@ def taken(request, monkeypatch):
 def test_every_named_path_has_a_case():
     header = (Path(__file__).parents[2] / "csrc/cpu/paths.h").read_text()
     covered = {case[1] for case in LAYERS} | {*DEFORMABLE, BIAS_ALONE, PLAIN_NORM, BF16, INT8}
-    covered.add(WINNERS)
+    covered |= {WINNERS, SHARED_PLANES}
     assert covered == set(re.findall(r'Path \w+ =\s+"(.+)"', header))
 
 
@@ -190,12 +193,21 @@ def test_deformable_paths(taken, path):
     assert taken[f"{operator}_forward"] == taken[f"{operator}_backward"] == {path}
 
 
+def test_threads_share_a_lone_deformable_plane(taken, set_threads):
+    set_threads(3)
+    case = deform_cases.Case(1, 83, 83, (20, 21), groups=83)
+    arguments = (*case.tensors(), case.window)
+    deform_cases.assert_near(deform_cases.ours(*arguments), deform_cases.plain(*arguments))
+    assert taken["aggregate_forward"] == taken["aggregate_backward"] == {SHARED_PLANES}
+
+
 @pytest.mark.parametrize("layout", deform_cases.LAYOUTS[:2])
 @pytest.mark.parametrize(
-    ("channels", "groups", "offset_groups"), [(6, 1, 1), (36, 2, 3), (150, 1, 1)]
+    ("channels", "outputs", "groups", "offset_groups"),
+    [(6, 20, 1, 1), (36, 20, 2, 3), (150, 20, 1, 1), (9, 20, 1, 1), (37, 53, 1, 1), (81, 9, 1, 1)],
 )
-def test_deformable_products_in_bf16(taken, layout, channels, groups, offset_groups):
-    case = deform_cases.Case(2, channels, 20, (9, 13), (3, 2), groups, offset_groups)
+def test_deformable_products_in_bf16(taken, layout, channels, outputs, groups, offset_groups):
+    case = deform_cases.Case(2, channels, outputs, (9, 13), (3, 2), groups, offset_groups)
     arguments = (*deform_cases.arranged(case, layout, torch.bfloat16), case.window)
     expected = deform_cases.plain(*arguments)
     deform_cases.assert_near(deform_cases.ours(*arguments), expected, TOLERANCE[torch.bfloat16])
@@ -217,7 +229,9 @@ def test_a_bias_alone_takes_channel_sums(taken, operator, groups):
 @pytest.mark.parametrize("layout", [PLANAR, INTERLEAVED])
 def test_a_plain_norm_takes_a_scale_and_shift(taken, layout):
     x = laid_out(torch.randn(2, 5, 9, 99), layout)
-    assert_matches(randomised(dense(5, 6, norm=True)()), x, TOLERANCE[x.dtype])
+    layer = randomised(dense(5, 6, norm=True)())
+    layer.norms[0].momentum = None  # which keeps it from the mix
+    assert_matches(layer, x, TOLERANCE[x.dtype])
     assert taken["moments_backward"] == {PLAIN_NORM}
 
 

@@ -16,6 +16,7 @@ each_version = pytest.mark.parametrize("case", VERSIONS.values(), ids=VERSIONS)
 # With several tiles, slabs and rounds of images for the CPU's threads to share.
 LARGER = {
     "long rows": Case(3, 1, (3, 130), 5, 2),
+    "narrow groups": Case(3, 1, (29, 31), 3, 2),
     "one wide group": Case(4, 1, (9, 11), 83, 1, offset_scale=2.0),
     "several rounds": Case(3, 7, (12, 13), 150, 2, remove_center=True),
 }
@@ -86,19 +87,26 @@ def test_an_empty_batch(provider, case):
 @pytest.mark.parametrize("case", LARGER.values(), ids=LARGER)
 def test_any_thread_count_gives_the_same_bits(provider, set_threads, case):
     tensors, grad = case.tensors(torch.float32)
+    set_threads(1)
     first = case.ours(tensors, grad)
     assert_near(first, case.expected(tensors, grad), 5e-6)
-    for threads in (3, 8):
+    for threads in (3, 8, 13):
         set_threads(threads)
         assert_near(case.ours(tensors, grad), first, 0)
 
 
 @pytest.mark.parametrize("instruction_set", instruction_sets())
 @pytest.mark.parametrize("dtype", [torch.float64, *TOLERANCES], ids=str)
-def test_every_instruction_set(monkeypatch, instruction_set, dtype):
+def test_every_instruction_set(monkeypatch, set_threads, instruction_set, dtype):
+    set_threads(1)
     taken = watch_paths(monkeypatch, instruction_set)
     for case in (*VERSIONS.values(), Case(width=1), LARGER["one wide group"]):
         tensors, grad = case.tensors(dtype)
         expected = case.expected(tensors, grad)
         assert_near(case.ours(tensors, grad), expected, TOLERANCES.get(dtype, 1e-12))
     assert taken["aggregate_forward"] == taken["aggregate_backward"] == {"sampled sum"}
+    set_threads(3)
+    assert_near(case.ours(tensors, grad), expected, TOLERANCES.get(dtype, 1e-12))
+    assert (
+        "sampled sum in shared planes" in taken["aggregate_forward"] & taken["aggregate_backward"]
+    )

@@ -30,9 +30,9 @@ def save_everything():
     policy = checkpoint.CheckpointPolicy
     return checkpoint.create_selective_checkpoint_contexts(
         lambda _, op, *args, **kwargs: (
-            # The fold moves the statistics, so it is recomputed, as stock's norms are.
+            # These two move the statistics, so they are recomputed, as stock's norms are.
             policy.MUST_SAVE
-            if op.namespace == "pdconv" and "fold" not in op.name()
+            if op.namespace == "pdconv" and op.name() not in ("pdconv::fold", "pdconv::mix")
             else policy.PREFER_RECOMPUTE
         )
     )

@@ -1,61 +1,15 @@
-// Two passes, which share out their work differently. The first reads the samples' corners, for the
-// gradients of the fields and the weights, and takes any tiles. The second adds to the corners, so
-// each thread owns some channels of some images. Every gradient repeats bit for bit.
+// The samples' corners are read for the gradients of the fields and the weights, and added to for
+// the input's. A thread that has whole planes does both in one pass. Otherwise the reading takes
+// any tiles, and in a second pass each thread adds to some channels of some images. Every gradient
+// repeats bit for bit.
 #include "cpu/aggregate/groups.h"
+#include "cpu/base/lane_sums.h"
 #include "cpu/base/partial_sums.h"
 #include "cpu/kernels.h"
 
 namespace pdconv::cpu {
 namespace aggregate {
 namespace {
-
-// Halves the vectors, adding lanes that are S apart, until there is one or each lane is a total.
-template <class R, int S, int Count>
-PDCONV_INLINE void fold_lanes(Vec<R>* v) {
-  if constexpr (Count > 1 && S < kLanes<R>) {
-    PDCONV_UNROLL
-    for (int i = 0; i < Count / 2; ++i) {
-      detail::trade_blocks<R, S>(v[2 * i], v[2 * i + 1],
-                                 std::make_integer_sequence<int, kLanes<R>>{});
-      v[i] = v[2 * i] + v[2 * i + 1];
-    }
-    fold_lanes<R, 2 * S, Count / 2>(v);
-  }
-}
-
-// Adds up the lanes of each sample's four dots, for as many samples at once as fill a vector.
-template <class R>
-class DotTotals {
- public:
-  explicit DotTotals(R* totals) : next_(totals) {}
-
-  PDCONV_INLINE void add(Vec<R> (&dots)[4]) {
-    fold_lanes<R, 1, 4>(dots);
-    PDCONV_UNROLL
-    for (int i = 0; i < kVectors; ++i) waiting_[count_ + i] = dots[i];
-    if (++count_ == kSamples) flush();
-  }
-
-  PDCONV_INLINE void flush() {
-    if (count_ == 0) return;
-    Vec<R> totals[kSamples * kVectors];
-    PDCONV_UNROLL
-    for (int i = 0; i < kSamples * kVectors; ++i) totals[i] = waiting_[i];
-    fold_lanes<R, 4, kSamples>(totals);
-    PDCONV_UNROLL
-    for (int i = 0; i < kVectors; ++i, next_ += L) store(next_, load(next_) + totals[i]);
-    count_ = 0;
-  }
-
- private:
-  static constexpr int L = kLanes<R>;
-  static constexpr int kSamples = std::max(L / 4, 1);
-  static constexpr int kVectors = std::max(4 / L, 1);
-
-  R* next_;
-  int count_ = 0;
-  Vec<R> waiting_[kSamples * kVectors] = {};
-};
 
 template <class R>
 struct Incoming {
@@ -64,18 +18,23 @@ struct Incoming {
   const GroupRows<R>* weights;
 };
 
-template <class R>
+// The gradients that are wanted.
+struct Outgoing {
+  const View &x, &offset, &mask, &weight;
+};
+
+// With `Adds` it also sums the input's gradient, in the second half of each cell. It must then be
+// given a plane's tiles in order.
+template <class R, bool Adds>
 class CornerReader {
  public:
   GroupRows<R> grad_weights;
 
-  CornerReader(const AggregateShape& shape, const Incoming<R>& incoming, const View& grad_offset,
-               const View& grad_mask)
+  CornerReader(const AggregateShape& shape, const Incoming<R>& incoming, const Outgoing& outgoing)
       : grad_weights(shape, incoming.weights ? shape.taps : 0),
         shape_(shape),
         incoming_(incoming),
-        grad_offset_(grad_offset),
-        grad_mask_(grad_mask),
+        outgoing_(outgoing),
         width_(padded_width<R>(shape)),
         locator_(shape, incoming.fields),
         grads_(Buffer<R>::zeros(Tiles(shape).largest() * width_)),
@@ -87,17 +46,28 @@ class CornerReader {
     read_span(incoming_.grad, {image, group * channels, channels, tile.begin, tile.size()},
               Block<R>{grads_.data(), width_, 1});
     std::fill_n(dots_.data(), 4 * locator_.capacity(), R{});
+    const Plane<R> sums = plane.from_channel(Adds ? width_ : 0);
+    for (Index cell = 0; Adds && tile.begin == 0 && cell < shape_.cells(); ++cell) {
+      for (Index c = 0; c < width_; c += L) store(sums.cells + cell * sums.right + c, Vec<R>{});
+    }
     for_each_slab<R>(width_, incoming_.weights, [&](Index c, auto vectors, auto weighted) {
       read<vectors(), weighted()>(group, c, tile.size(), samples, plane.from_channel(c));
     });
-    if (grad_offset_ || grad_mask_) locator_.differentiate(dots_.data(), grad_offset_, grad_mask_);
+    if (outgoing_.offset || outgoing_.mask) {
+      locator_.differentiate(dots_.data(), outgoing_.offset, outgoing_.mask);
+    }
+    if (!Adds || tile.end < shape_.pixels) return;
+    for (Index y = 0; y < shape_.height; ++y) {
+      move_row(write_span<R>, shape_, outgoing_.x, image, channels_of(shape_, group), y, sums);
+    }
   }
 
  private:
   static constexpr int L = kLanes<R>;
 
   template <int Vectors, bool Weighted>
-  void read(Index group, Index c, Index pixels, const Samples<R> samples, const Plane<R> plane) {
+  __attribute__((noinline)) void read(Index group, Index c, Index pixels, const Samples<R> samples,
+                                      const Plane<R> plane) {
     const int taps = shape_.taps;
     const Index width = width_;
     // The other lanes of a narrow group hold other pixels, which may be infinite.
@@ -105,11 +75,13 @@ class CornerReader {
     const R* weights = Weighted ? incoming_.weights->of(group) + c : nullptr;
     R* sums = Weighted ? grad_weights.of(group) + c : nullptr;
     const R* grads = &grads_[c];
-    DotTotals<R> totals(dots_.data());
+    R* totals = dots_.data();
     for (Index s = 0; s < pixels * taps; grads += width) {
       for (int k = 0; k < taps; ++k, ++s) {
         const auto corners = plane.corners(samples, s);
-        Vec<R> dots[4];
+        Vec<R> dots[4], share[4];
+        PDCONV_UNROLL
+        for (int i = 0; i < 4; ++i) share[i] = splat(samples.share[4 * s + i]);
         PDCONV_UNROLL
         for (int v = 0; v < Vectors; ++v) {
           const Index place = k * width + v * L;
@@ -120,31 +92,28 @@ class CornerReader {
           for (int i = 0; i < 4; ++i) {
             const Vec<R> pixel = load(corners.at[i] + v * L);
             dots[i] = v > 0 ? dots[i] + grad * pixel : grad * pixel;
-            if (Vectors == 1) dots[i] = own ? dots[i] : Vec<R>{};
-            if (Weighted) value += pixel * samples.share[i][s];
+            if (Vectors == 1 && !Adds) dots[i] = own ? dots[i] : Vec<R>{};
+            if (Weighted) value += pixel * share[i];
+            R* sum = corners.at[i] + v * L + width;
+            if (Adds) store(sum, load(sum) + grad * share[i]);
           }
           if (Weighted) store(sums + place, load(sums + place) + incoming * value);
         }
-        totals.add(dots);
+        add_lane_sums<R>(dots, totals + 4 * s);
       }
     }
-    totals.flush();
   }
 
   const AggregateShape& shape_;
   const Incoming<R>& incoming_;
-  const View &grad_offset_, &grad_mask_;
+  const Outgoing& outgoing_;
   const Index width_;
   Locator<R> locator_;
   Buffer<R> grads_, dots_;
 };
 
-template <class R>
-void read_corners(int threads, const AggregateShape& shape, const Incoming<R>& incoming,
-                  const View& x, const View& grad_offset, const View& grad_mask,
-                  const View& grad_weight) {
-  const auto readers =
-      visit_tiles<R, CornerReader<R>>(threads, shape, x, incoming, grad_offset, grad_mask);
+template <class R, class Reader>
+void write_weight_gradient(const Workers<Reader>& readers, const View& grad_weight) {
   if (!grad_weight) return;
   const GroupRows<R>& total = readers[0]->grad_weights;
   add_parts<R>(1, readers.size(), total.size(),
@@ -162,7 +131,7 @@ void scatter(const R* grads, const R* weights, Index width, int taps, Index pixe
       const auto corners = plane.corners(samples, s);
       Vec<R> share[4];
       PDCONV_UNROLL
-      for (int i = 0; i < 4; ++i) share[i] = splat(samples.share[i][s]);
+      for (int i = 0; i < 4; ++i) share[i] = splat(samples.share[4 * s + i]);
       PDCONV_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         Vec<R> grad = load(grads + v * L);
@@ -180,7 +149,6 @@ template <class R>
 void add_to_corners(int threads, const AggregateShape& shape, const Incoming<R>& incoming,
                     const View& grad_x) {
   constexpr int L = kLanes<R>;
-  threads = threads_for(threads, shape, L);
   const Tiles tiles(shape);
   const Index width = padded_width<R>(shape);
   const Index planes = shape.batch * shape.groups;
@@ -211,8 +179,7 @@ void add_to_corners(int threads, const AggregateShape& shape, const Incoming<R>&
         });
       }
       for (int y = 0; y < shape.height; ++y) {
-        write_span(grad_x, {image, first, slab.size(), Index{y} * shape.width, shape.width},
-                   Block<R>{&cells[shape.cell(y, 0) * pitch], pitch, 1});
+        move_row(write_span<R>, shape, grad_x, image, range_of(first, slab.size()), y, plane);
       }
     }
   });
@@ -228,16 +195,28 @@ Path aggregate_backward(int threads, const Geometry& geometry, const Window& win
   using namespace aggregate;
   const AggregateShape shape(geometry, window, x, offset);
   const Fields fields{offset, mask, scale};
-  with_real_type(x.dtype, [&](auto real) {
+  return with_real_type(x.dtype, [&](auto real) {
     using R = decltype(real);
     const GroupRows<R> weights(shape, weight ? shape.taps : 0, weight);
     const Incoming<R> incoming{fields, grad, weight ? &weights : nullptr};
-    if (grad_offset || grad_mask || grad_weight) {
-      read_corners(threads, shape, incoming, x, grad_offset, grad_mask, grad_weight);
+    const Outgoing outgoing{grad_x, grad_offset, grad_mask, grad_weight};
+    const bool reads = grad_offset || grad_mask || grad_weight;
+    const int parts = threads_for(threads, shape, kLanes<R>);
+    if (reads && grad_x && shares_out_planes(parts, shape)) {
+      // Cells that are added to must not overlap, so narrow groups are padded too.
+      const Index pitch = pitch_for<R>(2 * padded_width<R>(shape));
+      write_weight_gradient<R>(
+          visit_planes<R, CornerReader<R, true>>(parts, shape, x, pitch, incoming, outgoing),
+          grad_weight);
+      return paths::kSampledSum;
     }
-    if (grad_x) add_to_corners(threads, shape, incoming, grad_x);
+    if (reads) {
+      write_weight_gradient<R>(
+          visit_tiles<R, CornerReader<R, false>>(parts, shape, x, incoming, outgoing), grad_weight);
+    }
+    if (grad_x) add_to_corners(parts, shape, incoming, grad_x);
+    return paths::kSharedSampledSum;
   });
-  return paths::kSampledSum;
 }
 
 }  // namespace pdconv::cpu

@@ -47,9 +47,10 @@ class Summer {
         const auto corners = plane.corners(samples, s);
         PDCONV_UNROLL
         for (int v = 0; v < Vectors; ++v) {
-          Vec<R> value = load(corners.at[0] + v * L) * samples.share[0][s];
+          Vec<R> value = load(corners.at[0] + v * L) * samples.share[4 * s];
           PDCONV_UNROLL
-          for (int i = 1; i < 4; ++i) value += load(corners.at[i] + v * L) * samples.share[i][s];
+          for (int i = 1; i < 4; ++i)
+            value += load(corners.at[i] + v * L) * samples.share[4 * s + i];
           sum[v] += Weighted ? value * load(weights + k * width + v * L) : value;
         }
       }
@@ -76,13 +77,20 @@ Path aggregate_forward(int threads, const Geometry& geometry, const Window& wind
   using namespace aggregate;
   const AggregateShape shape(geometry, window, x, offset);
   const Fields fields{offset, mask, scale};
-  with_real_type(x.dtype, [&](auto real) {
+  return with_real_type(x.dtype, [&](auto real) {
     using R = decltype(real);
     const GroupRows<R> weights(shape, weight ? shape.taps : 0, weight);
     const GroupRows<R> biases(shape, 1, bias);
-    visit_tiles<R, Summer<R>>(threads, shape, x, fields, weight ? &weights : nullptr, biases, out);
+    const GroupRows<R>* given = weight ? &weights : nullptr;
+    const int parts = threads_for(threads, shape, kLanes<R>);
+    if (shares_out_planes(parts, shape)) {
+      visit_planes<R, Summer<R>>(parts, shape, x, reading_pitch<R>(shape), fields, given, biases,
+                                 out);
+      return paths::kSampledSum;
+    }
+    visit_tiles<R, Summer<R>>(parts, shape, x, fields, given, biases, out);
+    return paths::kSharedSampledSum;
   });
-  return paths::kSampledSum;
 }
 
 }  // namespace pdconv::cpu

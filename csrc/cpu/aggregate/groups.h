@@ -94,16 +94,66 @@ inline int threads_for(int threads, const AggregateShape& shape, int lanes) {
       threads, tuning::kAggregateSampleCycles * vectors * shape.batch * shape.pixels * shape.taps);
 }
 
-// The threads copy a few images into cells together, and then share out their tiles. Each makes its
-// own `Worker(shared...)`, and calls its `run(image, group, tile, plane)`. Returns the workers.
-template <class R, class Worker, class... Shared>
-std::vector<std::optional<Worker>> visit_tiles(int threads, const AggregateShape& shape,
-                                               const View& x, const Shared&... shared) {
-  const Tiles tiles(shape);
-  threads = std::min<Index>(threads_for(threads, shape, kLanes<R>), tiles.count() * shape.batch);
-  // Narrow groups are not padded: a vector then reaches into the next cells.
+// Narrow groups are not padded: a vector then reaches into the next cells.
+template <class R>
+Index reading_pitch(const AggregateShape& shape) {
   const Index channels = shape.group_channels;
-  const Index pitch = 2 * channels <= kLanes<R> ? channels : pitch_for<R>(channels);
+  return 2 * channels <= kLanes<R> ? channels : pitch_for<R>(channels);
+}
+
+// Calls `move(tensor, span, block)` for some channels of row y.
+template <class R, class Move>
+void move_row(Move move, const AggregateShape& shape, const View& tensor, Index image,
+              const Range& channels, Index y, const Plane<R>& plane) {
+  move(tensor, {image, channels.begin, channels.size(), y * shape.width, shape.width},
+       Block<R>{plane.cells + shape.cell(y, 0) * plane.right, plane.right, 1});
+}
+
+inline Range channels_of(const AggregateShape& shape, Index group) {
+  return range_of(group * shape.group_channels, shape.group_channels);
+}
+
+// Whether there are enough planes for each thread to take whole ones.
+inline bool shares_out_planes(int threads, const AggregateShape& shape) {
+  const Index planes = shape.batch * shape.groups;
+  return round_up(planes, threads) <= tuning::kMostAggregateImbalance * planes;
+}
+
+// In both ways to share out the work, each thread makes its own `Worker(shape, shared...)`, and
+// calls its `run(image, group, tile, plane)`.
+template <class Worker>
+using Workers = std::vector<std::optional<Worker>>;
+
+// Each thread copies one plane at a time into cells that stay in its cache, and runs all its tiles
+// in order.
+template <class R, class Worker, class... Shared>
+Workers<Worker> visit_planes(int threads, const AggregateShape& shape, const View& x, Index pitch,
+                             const Shared&... shared) {
+  const Tiles tiles(shape);
+  Workers<Worker> workers(threads);
+  parallel_parts(threads, shape.batch * shape.groups, [&](int part, Index begin, Index end) {
+    Worker& worker = workers[part].emplace(shape, shared...);
+    const auto cells = Buffer<R>::zeros(shape.cells() * pitch);
+    const Plane<R> plane{cells.data(), pitch, shape.cell_row() * pitch};
+    for (Index item = begin; item < end; ++item) {
+      const Index image = item / shape.groups;
+      const Index group = item % shape.groups;
+      for (Index y = 0; y < shape.height; ++y) {
+        move_row(read_span<R>, shape, x, image, channels_of(shape, group), y, plane);
+      }
+      for (Index t = 0; t < tiles.count(); ++t) worker.run(image, group, tiles[t], plane);
+    }
+  });
+  return workers;
+}
+
+// The threads copy a few images into cells together, and then share out their tiles.
+template <class R, class Worker, class... Shared>
+Workers<Worker> visit_tiles(int threads, const AggregateShape& shape, const View& x,
+                            const Shared&... shared) {
+  const Tiles tiles(shape);
+  threads = std::min<Index>(threads, tiles.count() * shape.batch);
+  const Index pitch = reading_pitch<R>(shape);
   const Index row_length = shape.cell_row() * pitch;
   const Index rows = shape.height + 3;
   const Index image_size = shape.groups * rows * row_length;
@@ -114,19 +164,18 @@ std::vector<std::optional<Worker>> visit_tiles(int threads, const AggregateShape
     return Plane<R>{&cells[image * image_size + group * rows * row_length], pitch, row_length};
   };
 
-  std::vector<std::optional<Worker>> workers(threads);
+  Workers<Worker> workers(threads);
   for (Index first = 0; first < shape.batch; first += round) {
     const Index images = std::min(round, shape.batch - first);
     parallel_parts(threads, images * rows, [&](int, Index begin, Index end) {
       for (Index item = begin; item < end; ++item) {
         const Index y = item % rows - 1;
         for (Index group = 0; group < shape.groups; ++group) {
-          R* row = plane(item / rows, group).cells + (y + 1) * row_length;
-          if (first == 0) std::fill_n(row, row_length, R{});  // the zeros stay
+          const Plane<R> own = plane(item / rows, group);
+          // The zeros stay.
+          if (first == 0) std::fill_n(own.cells + (y + 1) * row_length, row_length, R{});
           if (y < 0 || y >= shape.height) continue;
-          read_span(x,
-                    {first + item / rows, group * channels, channels, y * shape.width, shape.width},
-                    Block<R>{row + pitch, pitch, 1});
+          move_row(read_span<R>, shape, x, first + item / rows, channels_of(shape, group), y, own);
         }
       }
     });

@@ -40,7 +40,7 @@ class Tiles {
 template <class R>
 struct Samples {
   Index* cell;  // where the first corner lies, in elements from the first cell
-  R* share[4];
+  R* share;     // four for each sample
 };
 
 // Its vectors run along the samples, which is the order of the fields in a channels-last tensor.
@@ -83,14 +83,13 @@ class Locator {
     tile_ = tile;
     read_span(fields_.offset, offset_span(), block(offsets_, 2));
     if (fields_.mask) read_span(fields_.mask, mask_span(), block(masks_, 1));
-    const Samples<R> samples{
-        cells_.data(),
-        {&shares_[0], &shares_[capacity_], &shares_[2 * capacity_], &shares_[3 * capacity_]}};
+    const Samples<R> samples{cells_.data(), shares_.data()};
     const SamplingGrid grid = shape_;
     for_each_sample([=](int s, const Sample<R>& sample) PDCONV_INLINE_LAMBDA {
       samples.cell[s] = grid.cell(sample.y, sample.x) * pitch;
       PDCONV_UNROLL
-      for (int corner = 0; corner < 4; ++corner) samples.share[corner][s] = sample.share(corner);
+      for (int corner = 0; corner < 4; ++corner)
+        samples.share[4 * s + corner] = sample.share(corner);
     });
     return samples;
   }

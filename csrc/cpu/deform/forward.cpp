@@ -170,7 +170,7 @@ class PairedTile {
       Product<R, Pair> product;
       product.rows = pixels;
       product.columns = outputs.size();
-      product.depth = channels.size() / 2;
+      product.depth = operands_for<Pair>(channels.size());
       product.a = &columns_[(channels.begin - slab.begin) / 2];
       product.a_row = shape_.taps * tap_step_;
       product.b = weights_.row(within / 2) + outputs.begin;

@@ -14,11 +14,14 @@ namespace pdconv::cpu {
 // for every instruction set.
 constexpr int kTilePixels = 96;
 
-// No pair may span two groups, of either kind.
+// No pair may span two groups, of either kind. A lone group's last pair may end in a slab's
+// padding, which only narrow slabs lack.
 inline bool wants_pairs(const DeformShape& shape, const View& x) {
   const bool even =
       (shape.group_channels | shape.offset_group_channels | shape.group_out_channels) % 2 == 0;
-  return x.dtype == DType::kBFloat16 && even &&
+  const bool lone = shape.group_channels == shape.channels && shape.offset_groups == 1;
+  const bool padded = 2 * shape.channels > kLanes<float>;
+  return x.dtype == DType::kBFloat16 && (even || (lone && padded)) &&
          shape.group_out_channels >= tuning::kLeastPairedDeformOutputs;
 }
 
