@@ -48,7 +48,8 @@ void pool_backward(const Context& context, const View& grad, const View& winners
 // An image's samples are numbered by (output pixel, group, tap). Those whose first corner is the
 // same cell form a list. `heads` is (image, group, 1 or tap, cell), where the cells are the image
 // and a row and a column before it, and holds each list's first sample. `nexts` is (image, sample).
-// Both are int32, and -1 ends a list. `shares` is (image, sample, corner).
+// Both are int32, and -1 ends a list. `shares` is (image, sample, corner), in the parameters'
+// dtype or, unless `sample_gather` reads it, in the input's.
 
 void sample_forward(const Context& context, const Geometry& geometry, const Window& window,
                     const View& x, const View& offset, const View& mask, const View& scale,

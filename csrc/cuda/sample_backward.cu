@@ -40,12 +40,14 @@ struct Lists {
   int* heads;
   int* nexts;
   Pack<R, 4>* shares;
+  bool narrow_shares;
   Index per_cell, cells, samples;
 
   Lists(const AggregateShape& shape, const View& heads, const View& nexts, const View& shares)
       : heads(heads.at<int>()),
         nexts(nexts.at<int>()),
         shares(shares.at<Pack<R, 4>>()),
+        narrow_shares(element_bytes(shares.dtype) == 2),
         per_cell(heads.size[kRow]),
         cells((shape.height + 1) * shape.cell_row()),
         samples(counted(shape.pixels * shape.groups * shape.taps)) {}
@@ -77,14 +79,19 @@ static __global__ void __launch_bounds__(kThreads, kLeastBlocks<T>)
   const auto [site_number, tap] = s.by_taps(number);
   const auto [pixel, group] = s.by_groups(site_number);
   const Site site = s.site(image, pixel, group);
-  const Sample<R> sample = s.sample_at(site, tap);
+  const Sample<R> sample = s.sample_at(s.origin(site), tap);
   const Corners<R> corners = s.corners(sample);
   const bool touches = sample.y < s.height;
 
   if (lists.heads && touches && member == 0) {
     int* head = lists.heads_of(Index{image} * s.groups + group, tap) + s.cell(sample.y, sample.x);
     int* nexts = lists.nexts + image * lists.samples;
-    lists.shares[image * lists.samples + number] = corners.share;
+    const Index place = image * lists.samples + number;
+    if (sizeof(T) == 2 && lists.narrow_shares) {
+      store<4>(reinterpret_cast<T*>(lists.shares) + 4 * place, corners.share);
+    } else {
+      lists.shares[place] = corners.share;
+    }
     if (ordered) {
       insert_in_order(head, nexts, number);
     } else {
@@ -119,10 +126,11 @@ static __global__ void __launch_bounds__(kThreads, kLeastBlocks<T>)
   }
   if (member != 0) return;
   if (grad_offset) {
-    grad_offset.write(site, 2 * tap + s.columns_first, dy);
-    grad_offset.write(site, 2 * tap + !s.columns_first, dx);
+    const Index pair = grad_offset.place(site) + grad_offset.taps(tap);
+    grad_offset.write(pair, s.columns_first ? dx : dy);
+    grad_offset.write(pair + grad_offset.channel(), s.columns_first ? dy : dx);
   }
-  if (grad_mask) grad_mask.write(site, tap, weight);
+  if (grad_mask) grad_mask.write(grad_mask.place(site) + grad_mask.taps(tap), weight);
 }
 
 // How the threads of `gather_kernel` find their packs, and a sample its pixel and tap.
@@ -178,7 +186,7 @@ static __global__ void __launch_bounds__(kThreads, kLeastBlocks<T>)
 #pragma unroll 1
   for (unsigned pixel = part; pixel < s.pixels; pixel += parts) {
     Pack<Real<T>, N> value = {};
-    const auto corners = s.corners(s.sample_at(s.site(image, pixel, group), tap));
+    const auto corners = s.corners(s.sample_at(s.origin(s.site(image, pixel, group)), tap));
     if (!corners.is_zero()) s.add_value(input, corners, value);
     const auto incoming = load<N>(grad + ((image * s.pixels + pixel) * s.channels + pack * N));
 #pragma unroll
@@ -207,8 +215,8 @@ void sample_differentiate(const Context& context, const Geometry& geometry, cons
     const ImageBlocks blocks(lists.samples, kThreads >> team_bits);
     launch(context, differentiate_kernel<T, N>, blocks.blocks(shape.batch), kThreads, 0,
            Sampler<T>(shape, x, offset, mask, scale), blocks, team_bits,
-           Incoming<T>(shape, run, grad, taps), Field<T>(grad_offset, shape.offset_step),
-           Field<T>(grad_mask, shape.mask_step), ordered, lists);
+           Incoming<T>(shape, run, grad, taps), Field<T>(grad_offset, shape.offset_step, 2),
+           Field<T>(grad_mask, shape.mask_step, 1), ordered, lists);
   });
 }
 

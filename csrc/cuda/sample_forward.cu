@@ -4,20 +4,43 @@
 namespace pdconv::cuda {
 namespace sampling {
 
-// A team holds the corners of so many taps in shared memory. It is odd, so teams use all the banks.
+// A team holds the corners of so many taps in shared memory.
 constexpr int kRoundTaps = 9;
+// A team takes up to so many groups in turn, while that leaves so many blocks to a multiprocessor.
+constexpr int kMostTurns = 4;
+constexpr int kLeastQueuedBlocks = 12;
 
 enum class Result { kSum, kWeightedSum, kColumns };
 
-// A team takes one site, or a piece of it if its threads outnumber a warp.
+// Its size is an odd number of 128 bits, so teams use all the banks.
+template <class R>
+struct Round {
+  Pack<int, 4> pixels[kRoundTaps + (sizeof(R) == 4)];
+  Pack<R, 4> shares[kRoundTaps];
+};
+
+// A team takes one site at a time, or a piece of it if its threads outnumber a warp. It then turns
+// to other groups of the same pixel, which spares it the work of finding its place.
 struct Teams {
   Divisor by_pieces, by_size;
+  Divisor by_groups;  // those that neighbouring teams take at once
   ImageBlocks blocks;
 
-  Teams(const AggregateShape& shape, Index threads)
+  Teams(const AggregateShape& shape, Index threads, int turns)
       : by_pieces(ceil_div(threads, kWarp)),
         by_size(ceil_div(threads, by_pieces.value())),
-        blocks(shape.pixels * shape.groups * by_pieces.value(), kThreads / by_size.value()) {}
+        by_groups(shape.groups / turns),
+        blocks(shape.pixels * by_groups.value() * by_pieces.value(), kThreads / by_size.value()) {}
+
+  static Teams filling(const Context& context, const AggregateShape& shape, Index threads) {
+    for (int turns = kMostTurns; turns > 1; --turns) {
+      if (shape.groups % turns) continue;
+      const Teams teams(shape, threads, turns);
+      if (teams.blocks.blocks(shape.batch) >= kLeastQueuedBlocks * context.multiprocessors)
+        return teams;
+    }
+    return {shape, threads, 1};
+  }
 };
 
 // Finding a sample takes more instructions than reading a pack of it. So each member of a team
@@ -31,68 +54,71 @@ static __global__ void __launch_bounds__(kThreads, kLeastBlocks<T> - 2 * (Halves
   const auto [team, member] = teams.by_size(threadIdx.x);
   const auto [image, item] = teams.blocks.find(team);
   const auto [site_number, piece] = teams.by_pieces(item);
-  const auto [pixel, group] = s.by_groups(site_number);
-  const Site site = s.site(image, pixel, group);
+  const auto [pixel, group] = teams.by_groups(site_number);
+  Origin<R> origin = s.origin(s.site(image, pixel, group));
   const unsigned within = (piece * teams.by_size.value() + member) * N;
   const unsigned group_channels = s.group_channels;
-  const unsigned c = group * group_channels + within;
   const bool finds = team < teams.blocks.per_block && item < teams.blocks.items;
   const unsigned half = group_channels / Halves;
   const bool reads = finds && within < half;
 
-  auto* all_shares = static_cast<Pack<R, 4>*>(dynamic_shared());
-  auto* shares = all_shares + team * kRoundTaps;
-  auto* pixels = reinterpret_cast<Pack<int, 4>*>(all_shares + teams.blocks.per_block * kRoundTaps) +
-                 team * kRoundTaps;
+  Round<R>& round = static_cast<Round<R>*>(dynamic_shared())[team];
   const int tap_bytes = s.channels * sizeof(R);
-  const T* input = s.input(image, c);
-  out += (image * s.pixels + pixel) * layout.pixel_step +
-         (Kind == Result::kColumns ? layout.place(c) : c);
-  if (Kind == Result::kWeightedSum) weights += c;
-  Pack<R, N> sums[Halves] = {};
-  if (Kind == Result::kWeightedSum && bias && reads) {
-#pragma unroll
-    for (int h = 0; h < Halves; ++h) {
-      const R* own = bias + (c + h * half);
-#pragma unroll
-      for (int i = 0; i < N; ++i) sums[h][i] = own[i];
-    }
-  }
+  const T* image_input = s.input(image, 0);
+  out += (image * s.pixels + pixel) * layout.pixel_step;
+  const unsigned stride = teams.by_groups.value();
 
 #pragma unroll 1
-  for (int first = 0; first < s.taps; first += kRoundTaps) {
-    const int count = min(kRoundTaps, s.taps - first);
-    if (first > 0) __syncthreads();
-#pragma unroll 1
-    for (int k = member; finds && k < count; k += teams.by_size.value()) {
-      const Corners<R> corners = s.corners(s.sample_at(site, first + k));
-      pixels[k] = corners.pixel;
-      shares[k] = corners.share;
-    }
-    __syncthreads();
-#pragma unroll 1
-    for (int k = 0; reads && k < count; ++k) {
-      const Corners<R> corners{pixels[k], shares[k]};
-      if (Kind != Result::kColumns && corners.is_zero()) continue;
+  for (unsigned turn = 0; turn < s.groups; turn += stride) {
+    const unsigned c = (turn + group) * group_channels + within;
+    const T* input = image_input + c;
+    Pack<R, N> sums[Halves] = {};
+    if (Kind == Result::kWeightedSum && bias && reads) {
 #pragma unroll
       for (int h = 0; h < Halves; ++h) {
-        Pack<R, N> value = {};
-        if (!corners.is_zero()) {
-          s.add_value(input + h * half, corners, Kind == Result::kSum ? sums[h] : value);
-        }
-        if constexpr (Kind == Result::kWeightedSum) {
-          const auto weight = load<N>(stepped(weights + h * half, first + k, tap_bytes));
+        const R* own = bias + (c + h * half);
 #pragma unroll
-          for (int i = 0; i < N; ++i) sums[h][i] += value[i] * weight[i];
-        } else if constexpr (Kind == Result::kColumns) {
-          store<N>(out + (first + k) * layout.tap_step, value);
-        }
+        for (int i = 0; i < N; ++i) sums[h][i] = own[i];
       }
     }
-  }
-  if (Kind != Result::kColumns && reads) {
+
+#pragma unroll 1
+    for (int first = 0; first < s.taps; first += kRoundTaps) {
+      const int count = min(kRoundTaps, s.taps - first);
+#pragma unroll 1
+      for (int k = member; finds && k < count; k += teams.by_size.value()) {
+        const Corners<R> corners = s.corners(s.sample_at(origin, first + k));
+        round.pixels[k] = corners.pixel;
+        round.shares[k] = corners.share;
+      }
+      __syncthreads();
+#pragma unroll 1
+      for (int k = 0; reads && k < count; ++k) {
+        const Corners<R> corners{round.pixels[k], round.shares[k]};
+        if (Kind != Result::kColumns && corners.is_zero()) continue;
 #pragma unroll
-    for (int h = 0; h < Halves; ++h) store<N>(out + h * half, sums[h]);
+        for (int h = 0; h < Halves; ++h) {
+          Pack<R, N> value = {};
+          if (!corners.is_zero()) {
+            s.add_value(input + h * half, corners, Kind == Result::kSum ? sums[h] : value);
+          }
+          if constexpr (Kind == Result::kWeightedSum) {
+            const auto weight = load<N>(stepped(weights + c + h * half, first + k, tap_bytes));
+#pragma unroll
+            for (int i = 0; i < N; ++i) sums[h][i] += value[i] * weight[i];
+          } else if constexpr (Kind == Result::kColumns) {
+            store<N>(out + layout.place(c) + (first + k) * layout.tap_step, value);
+          }
+        }
+      }
+      __syncthreads();
+    }
+    if (Kind != Result::kColumns && reads) {
+#pragma unroll
+      for (int h = 0; h < Halves; ++h) store<N>(out + c + h * half, sums[h]);
+    }
+    origin.offset += s.offset.groups(stride);
+    origin.mask += s.mask.groups(stride);
   }
 }
 
@@ -119,11 +145,10 @@ void sample_forward(const Context& context, const Geometry& geometry, const Wind
                       : forward_kernel<T, N, Result::kSum, 2>;
       }
     }
-    const Teams teams(shape, threads);
+    const Teams teams = Teams::filling(context, shape, threads);
     launch(context, kernel, teams.blocks.blocks(shape.batch), kThreads,
-           teams.blocks.per_block * kRoundTaps * sizeof(Corners<R>),
-           Sampler<T>(shape, x, offset, mask, scale), teams, ValueLayout(shape, run), taps.at<R>(),
-           bias.at<R>(), out.at<T>());
+           teams.blocks.per_block * sizeof(Round<R>), Sampler<T>(shape, x, offset, mask, scale),
+           teams, ValueLayout(shape, run), taps.at<R>(), bias.at<R>(), out.at<T>());
   });
 }
 

@@ -2,6 +2,8 @@
 // channels, so their loads coalesce. A block works within one image, whose counts are 32-bit.
 #pragma once
 
+#include <cmath>
+
 #include "aggregate.h"
 #include "cuda/launch.cuh"
 #include "cuda/numbers.cuh"
@@ -109,42 +111,79 @@ struct ValueLayout {
 template <class T>
 class Field {
  public:
-  // `step` is the channels from one group to the next.
-  Field(const View& view, Index step)
+  // `step` is the channels from one group to the next, and `per_tap` those of a tap.
+  Field(const View& view, Index step, int per_tap)
       : data_(static_cast<char*>(view.data)),
         is_real_(element_bytes(view.dtype) > 2),
         image_(view.stride[kBatch] * element_bytes(view.dtype)),
         channel_(view.stride[kChannel] * element_bytes(view.dtype)),
+        tap_(channel_ * per_tap),
         group_(channel_ * step),
         row_(view.stride[kRow] * element_bytes(view.dtype)),
         column_(view.stride[kColumn] * element_bytes(view.dtype)) {}
 
   __device__ __forceinline__ explicit operator bool() const { return data_ != nullptr; }
 
-  __device__ __forceinline__ Real<T> read(const Site& site, unsigned channel) const {
-    const char* place = at(site, channel);
+  // A place is in bytes. From that of a site, the next three lead to others.
+  __device__ __forceinline__ Index place(const Site& site) const {
+    return reinterpret_cast<Index>(data_) + site.image * image_ + site.group * group_ +
+           site.row * row_ + site.column * column_;
+  }
+  __device__ __forceinline__ Index groups(unsigned count) const { return count * group_; }
+  __device__ __forceinline__ Index taps(unsigned count) const { return count * tap_; }
+  __device__ __forceinline__ Index channel() const { return channel_; }
+
+  __device__ __forceinline__ Real<T> read(Index place) const {
     return sizeof(T) > 2 || is_real_ ? __ldg(reinterpret_cast<const Real<T>*>(place))
-                                     : widen(*reinterpret_cast<const T*>(place));
+                                     : widen(__ldg(reinterpret_cast<const T*>(place)));
   }
 
-  __device__ __forceinline__ void write(const Site& site, unsigned channel, Real<T> value) const {
+  __device__ __forceinline__ void write(Index place, Real<T> value) const {
     if (sizeof(T) > 2 || is_real_) {
-      *reinterpret_cast<Real<T>*>(at(site, channel)) = value;
+      *reinterpret_cast<Real<T>*>(place) = value;
     } else {
-      *reinterpret_cast<T*>(at(site, channel)) = narrow<T>(value);
+      *reinterpret_cast<T*>(place) = narrow<T>(value);
     }
   }
 
  private:
-  __device__ __forceinline__ char* at(const Site& site, unsigned channel) const {
-    return data_ +
-           (site.image * image_ + site.group * group_ + site.row * row_ + site.column * column_) +
-           channel * channel_;
-  }
-
   char* data_;
   bool is_real_;
-  Index image_, channel_, group_, row_, column_;  // in bytes
+  Index image_, channel_, tap_, group_, row_, column_;  // in bytes
+};
+
+// A tap's distance from the window's centre along one axis, which is linear in the tap's number in
+// the whole window and in the number of its line. The terms may wrap around, but not their sum.
+struct TapAxis {
+  unsigned per_tap, per_line;
+  int centre;  // from the window's corner
+
+  TapAxis(const AggregateShape& shape, bool is_within_lines, int size, int dilation)
+      : per_tap(is_within_lines ? dilation : 0),
+        per_line(is_within_lines ? -per_tap * shape.line() : dilation),
+        centre(dilation * (size - 1) / 2) {}
+
+  __device__ __forceinline__ int distance(unsigned number, unsigned line) const {
+    return static_cast<int>(number * per_tap + (line * per_line - centre));
+  }
+};
+
+// `take_whole`, in the instructions that a GPU has for it.
+template <class R>
+__device__ __forceinline__ int take_floor(R& offset) {
+  constexpr R kFar = 1 << 30;
+  const R bounded = std::fmin(std::fmax(offset, -kFar), kFar);
+  const int whole = static_cast<int>(std::floor(bounded));
+  offset = offset == offset ? bounded - static_cast<R>(whole) : offset;
+  return whole;
+}
+
+// All that a site's samples share.
+template <class R>
+struct Origin {
+  Index offset, mask;  // their places
+  int y, x;            // the window's centre
+  R scale;
 };
 
 template <class T>
@@ -156,19 +195,24 @@ struct Sampler : AggregateShape {
   const R* scale;
   int pixel_bytes;
   Divisor by_width, by_groups, by_taps, by_line;
+  TapAxis rows, columns;
+  unsigned skipped;  // the first tap that lies past a centre which is left out
 
   Sampler(const AggregateShape& shape, const View& x, const View& offset, const View& mask,
           const View& scale)
       : AggregateShape(shape),
         x(x.at<T>()),
-        offset(offset, offset_step),
-        mask(mask, mask_step),
+        offset(offset, offset_step, 2),
+        mask(mask, mask_step, 1),
         scale(scale.at<R>()),
         pixel_bytes(channels * sizeof(T)),
         by_width(out_width),
         by_groups(groups),
         by_taps(taps),
-        by_line(line()) {
+        by_line(line()),
+        rows(shape, columns_first, kernel_height, dilation_y),
+        columns(shape, !columns_first, kernel_width, dilation_x),
+        skipped(skips_centre ? (taps + 1) / 2 : taps) {
     counted(cells());
     counted(channels * sizeof(R));
   }
@@ -180,16 +224,26 @@ struct Sampler : AggregateShape {
 
   __device__ __forceinline__ R scale_value() const { return scale ? __ldg(scale) : R{1}; }
 
-  __device__ __forceinline__ Sample<R> sample_at(const Site& site, unsigned tap) const {
-    const R dy = offset.read(site, 2 * tap + columns_first);
-    const R dx = offset.read(site, 2 * tap + !columns_first);
-    const R weight = mask ? mask.read(site, tap) : R{1};
-    const R factor = scale_value();
-    const auto [line, within] = by_line(with_centre(tap));
-    const auto place = tap_place<R>(line, within, factor);
-    return moved<R>(static_cast<int>(site.row) * stride_y - top + place.y,
-                    static_cast<int>(site.column) * stride_x - left + place.x,
-                    factor * dy + place.drift_y, factor * dx + place.drift_x, weight);
+  __device__ __forceinline__ Origin<R> origin(const Site& site) const {
+    return {offset.place(site), mask.place(site),
+            static_cast<int>(site.row) * stride_y - top + rows.centre,
+            static_cast<int>(site.column) * stride_x - left + columns.centre, scale_value()};
+  }
+
+  __device__ __forceinline__ Sample<R> sample_at(const Origin<R>& origin, unsigned tap) const {
+    const Index pair = origin.offset + offset.taps(tap);
+    const R first = offset.read(pair);
+    const R second = offset.read(pair + offset.channel());
+    const R weight = mask ? mask.read(origin.mask + mask.taps(tap)) : R{1};
+    const unsigned number = tap + (tap >= skipped);
+    const unsigned line = by_line(number).quotient;
+    const int y = rows.distance(number, line);
+    const int x = columns.distance(number, line);
+    R dy = origin.scale * (columns_first ? second : first) + (origin.scale - 1) * static_cast<R>(y);
+    R dx = origin.scale * (columns_first ? first : second) + (origin.scale - 1) * static_cast<R>(x);
+    const int row = origin.y + y + take_floor(dy);
+    const int column = origin.x + x + take_floor(dx);
+    return placed(row, column, dy, dx, weight);
   }
 
   __device__ __forceinline__ bool has_row(int y) const {
@@ -201,17 +255,17 @@ struct Sampler : AggregateShape {
 
   __device__ __forceinline__ Corners<R> corners(const Sample<R>& sample) const {
     // Multiplying by zero keeps a NaN.
-    const R rows[] = {(1 - sample.down) * sample.mask * has_row(sample.y),
-                      sample.down * sample.mask * has_row(sample.y + 1)};
-    const R columns[] = {(1 - sample.right) * has_column(sample.x),
-                         sample.right * has_column(sample.x + 1)};
+    const R by_row[] = {(1 - sample.down) * sample.mask * has_row(sample.y),
+                        sample.down * sample.mask * has_row(sample.y + 1)};
+    const R by_column[] = {(1 - sample.right) * has_column(sample.x),
+                           sample.right * has_column(sample.x + 1)};
     Corners<R> found;
 #pragma unroll
     for (int corner = 0; corner < 4; ++corner) {
       const int y = min(corner / 2 ? sample.y + 1 : max(sample.y, 0), height - 1);
       found.pixel[corner] =
           y * width + (corner % 2 ? min(sample.x + 1, width - 1) : max(sample.x, 0));
-      found.share[corner] = rows[corner / 2] * columns[corner % 2];
+      found.share[corner] = by_row[corner / 2] * by_column[corner % 2];
     }
     if (sample.y == height && found.share[0] == 0) found.pixel[0] = kNoSample;
     return found;

@@ -33,13 +33,13 @@ class Lists(NamedTuple):
     shares: Tensor
 
     @staticmethod
-    def empty(sampling: Sampling, per_cell: int) -> "Lists":
+    def empty(sampling: Sampling, per_cell: int, dtype: torch.dtype) -> "Lists":
         _, window, x, offset, *_ = sampling
         cells = (x.shape[2] + 1) * (x.shape[3] + 1)
         samples = (len(x), offset.shape[2:].numel() * window.groups * window.taps)
         heads = x.new_full((len(x), window.groups, per_cell, cells), -1, dtype=torch.int32)
         nexts = heads.new_full(samples, -1) if _is_ordered() else heads.new_empty(samples)
-        shares = x.new_empty(*samples, 4, dtype=torch.promote_types(x.dtype, torch.float32))
+        shares = x.new_empty(*samples, 4, dtype=dtype)
         return Lists(heads, nexts, shares)
 
     def as_arguments(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -109,14 +109,17 @@ class AggregateOnCuda(SamplingKernels):
             if grad_offset is not None or grad_mask is not None:
                 self.sample_differentiate(*given, False, None, None, None)
             return
-        lists = Lists.empty(sampling, 1).as_arguments()
+        lists = Lists.empty(
+            sampling, 1, torch.promote_types(grad.dtype, torch.float32)
+        ).as_arguments()
         self.sample_differentiate(*given, _is_ordered(), *lists)
         with written_channels_last(grad_x) as result:
             place = (sampling.geometry, sampling.window, sampling.offset)
             self.sample_gather(*place, *values, *lists, result)
 
     def _lists_by_tap(self, sampling: Sampling) -> Lists:
-        lists = Lists.empty(sampling, sampling.window.taps)
+        # What the shares gather is rounded to the input's dtype anyway, for the product.
+        lists = Lists.empty(sampling, sampling.window.taps, sampling.x.dtype)
         no_gradients = (None, 0, None, None, None)
         self.sample_differentiate(*sampling, *no_gradients, _is_ordered(), *lists.as_arguments())
         return lists

@@ -43,6 +43,16 @@ def test_more_channels_than_a_warp_takes_at_once(provider, groups):
 
 
 @on_gpu_kernels
+@pytest.mark.parametrize(("groups", "offset_groups"), [(1, 4), (32, 8), (24, 6)])
+def test_a_team_turns_to_several_groups(provider, small_gpu, groups, offset_groups):
+    """There are enough blocks for that, which take four groups each, or three of the six."""
+    channels = 4 * offset_groups
+    case = Case(25, channels, channels, (2, 3), (2, 5), groups, offset_groups, {"padding": (1, 2)})
+    tensors, grad = arranged(case, LAYOUTS[1])
+    assert_near(ours(tensors, grad, case.window, provider), plain(tensors, grad, case.window))
+
+
+@on_gpu_kernels
 @each_kind
 def test_dense_tensors_at_unaligned_addresses(provider, case):
     def unaligned(x):

@@ -65,19 +65,27 @@ def test_kernels_move_128_bits_at_a_time(module, kernel):
 
 
 @pytest.mark.parametrize(("element", "lanes"), [("f", 4), ("13__nv_bfloat16", 8)])
-@pytest.mark.parametrize("weighted", [False, True])
-def test_the_depthwise_deformable_forward_takes_150_instructions(module, element, lanes, weighted):
-    """For an output of a 3x3 with 64 channels in an offset group, counting every branch as run."""
+@pytest.mark.parametrize(
+    ("channels", "weighted", "turns", "most"),
+    [(64, False, 1, 150), (64, True, 1, 150), (16, False, 4, 185)],
+    ids=["wide", "wide depthwise", "InternImage"],
+)
+def test_the_instructions_for_an_output_of_an_aggregation(
+    module, element, lanes, channels, weighted, turns, most
+):
+    """For a 3x3 with so many channels in an offset group, counting every branch as run."""
     usage = cuobjdump("-res-usage", "-arch", "sm_90", module)
     if "Function" not in usage and not is_wanted("sm_90"):
         pytest.skip("TORCH_CUDA_ARCH_LIST leaves out sm_90")
-    kernel = rf"sampling\S+forward_kernelI{element}Li{lanes}E\S+ResultE{weighted:d}ELi2E"
+    halves = 2 if channels >= 8 * lanes else 1
+    kernel = rf"sampling\S+forward_kernelI{element}Li{lanes}E\S+ResultE{weighted:d}ELi{halves}E"
     name = re.search(rf"Function (\S+{kernel}\S+):", usage)[1]
     code = cuobjdump("-sass", "-arch", "sm_90", "-fun", name, module)
     lines = [line for line in re.findall(r"/\*\w{4}\*/ +(.*?);", code) if "NOP" not in line]
     jumps = [(index, re.search(r"BRA.*0x(\w+)", line)) for index, line in enumerate(lines)]
     lengths = [index - int(jump[1], 16) // 16 + 1 for index, jump in jumps if jump]
-    finding, reading, _ = [length for length in lengths if length > 1]  # the loops
-    outputs = 2 * lanes
-    found = ceil(9 / (64 // outputs))
-    assert (len(lines) + (found - 1) * finding + 8 * reading) / outputs <= 150
+    finding, reading, _, turn = [length for length in lengths if length > 1]  # the loops
+    outputs = halves * lanes
+    found = ceil(9 / (channels // outputs))
+    each_turn = turn + (found - 1) * finding + 8 * reading
+    assert ((len(lines) - turn) / turns + each_turn) / outputs <= most

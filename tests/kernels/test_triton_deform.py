@@ -73,6 +73,20 @@ def test_tensor_cores_take_wide_layers_by_default(provider, monkeypatch, dtype):
 
 
 @on_one_gpu
+@pytest.mark.parametrize(("outputs", "apart"), [(5, False), (33, True)])
+def test_a_small_layers_fields_need_no_kernel_of_their_own(provider, fused, outputs, apart):
+    from pdconv.kernels.triton import deform_backward
+
+    case = replace(SMALL, batch=1, out_channels=outputs, offset_groups=2)
+    tensors, grad = arranged(case, LAYOUTS[1])
+    with mock.patch.object(
+        deform_backward, "_plan_fields", wraps=deform_backward._plan_fields
+    ) as plan:
+        assert_near(ours(tensors, grad, case.window, provider), plain(tensors, grad, case.window))
+    assert plan.called == apart
+
+
+@on_one_gpu
 @pytest.mark.parametrize("name", ["offset", "mask", "weight"])
 def test_each_gradient_alone(provider, fused, name):
     everywhere.test_each_gradient_alone(provider, None, SMALL, name)
@@ -157,9 +171,9 @@ def passes(width, layout, side=56, batch=16):
 
 
 @pytest.mark.skipif(HAS_GPU, reason="the emulated GPU has no Triton beside a real one")
-@pytest.mark.parametrize("width", [128, 256])
-def test_a_step_makes_few_passes_over_memory(width):
+@pytest.mark.parametrize(("width", "activations"), [(64, 4), (128, 6), (256, 6)])
+def test_a_step_makes_few_passes_over_memory(width, activations):
     forward, backward = passes(width, LAYOUTS[1])
-    assert (forward.count(1), backward.count(1)) == (2, 6)
+    assert (forward.count(1), backward.count(1)) == (2, activations)
     assert sum(forward) <= 4 and sum(backward) <= 12  # with the fields, weights and lists
-    assert [shares.count(1) for shares in passes(width, LAYOUTS[0])] == [4, 10]
+    assert [shares.count(1) for shares in passes(width, LAYOUTS[0])] == [4, activations + 4]

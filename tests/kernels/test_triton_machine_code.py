@@ -46,6 +46,7 @@ CASES = {
         "3x3,24,24,float64,interleaved",
         "block,24,24,float32,interleaved",
         "deform,256,256,bfloat16,interleaved",
+        "deform,64,64,bfloat16,interleaved",
     ],
 }
 

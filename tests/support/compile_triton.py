@@ -50,7 +50,7 @@ def launch_case(
         given = (start[0], (1,) * 6, Window(3, 3, 1))
         fields = [empty(x, (batch, count, *size)) for count in (18, 9)]
         inputs = (channels_last(x), *fields, x.new_empty(outputs, 9, channels))
-        lists = (*torch.empty(2, 4, dtype=torch.int32), parameter(4))
+        lists = (*torch.empty(2, 4, dtype=torch.int32), x.new_empty(4))
         grads = (x, *fields, parameter(outputs, channels, 3, 3))
         kernels.fused_deform_forward(*given, *inputs, bias, y)
         kernels.fused_deform_backward(*given, channels_last(y), *inputs, lists, *grads)

@@ -114,7 +114,12 @@ def kind(launch, tensors):
     if not in_background(launch, tensors):
         return name, arguments.get("PRECISION")
     if "lattice" in arguments:  # the deformable kernels, whose loops are never pipelined
-        return name, arguments["PRECISION"], launch.options["num_stages"]
+        return (
+            name,
+            arguments["PRECISION"],
+            launch.options["num_stages"],
+            arguments.get("matrix") is None,
+        )
     x = arguments["x"]
 
     def loaded(key):

@@ -12,7 +12,10 @@ from .launches import Gpu, Launch, planned
 from .partial_sums import summed
 from .pixels import Pixels, extent, pixel_tile, pixels, read, tile_count, tile_side, write
 from .products import arithmetic, awaited, multiply_add, on_tensor_cores, rounded
-from .samples import corners, field_channel, group_tile, lattice_of, locate, sampled, weight_tile
+from .samples import blended, corners, field_channel, group_tile, lattice_of, locate, weight_tile
+
+# With more, one kernel for the gradients of the weight and the fields spills its registers.
+_MOST_JOINT_OUTPUTS = 64
 
 
 def fused_deform_backward(
@@ -34,10 +37,24 @@ def fused_deform_backward(
     given = [pixels(tensor) for tensor in (grad, x, offset, mask)]
     if lists is not None:
         _plan_input(settings, given[0], pixels(grad_x), matrix, *lists)
+    fields: tuple[object, ...] = (None, None, None)
     if grad_offset is not None or grad_mask is not None:
-        _plan_fields(settings, *given, pixels(grad_offset), pixels(grad_mask), matrix)
+        fields = (pixels(grad_offset), pixels(grad_mask), matrix)
+        # A program of the weight's gradient that has a whole tap has all that the fields need.
+        sides = (grad.shape[1], x.shape[1] // window.groups)
+        outputs, channels = _weight_tile(gpu, given[1], *sides)
+        has_whole_tap = sides[0] <= outputs <= _MOST_JOINT_OUTPUTS and sides[1] <= channels
+        if grad_weight is None or not has_whole_tap:
+            _plan_fields(settings, *given, *fields)
+            fields = (None, None, None)
     if grad_weight is not None:
-        _plan_weight(settings, *given, grad_weight, None)
+        _plan_weight(settings, *given, *fields, grad_weight, None)
+
+
+def _weight_tile(gpu: Gpu, x: Pixels, outputs: int, group_channels: int) -> tuple[int, int]:
+    """The outputs and the channels that a program of the weight's gradient takes."""
+    widest = 128 if on_tensor_cores(gpu, x.data) else 32
+    return tile_side(outputs, widest), sample_tile(gpu, x, group_channels)
 
 
 @planned
@@ -93,16 +110,19 @@ def _plan_weight(
     x: Pixels,
     offset: Pixels,
     mask: Pixels | None,
+    grad_offset: Pixels | None,
+    grad_mask: Pixels | None,
+    matrix: Maybe,
     grad_weight: Tensor,
     grad_bias: None,
 ) -> Callable[..., None]:
     lattice = lattice_of(geometry, window, x.channels.value)
     tensor_cores = on_tensor_cores(gpu, x.data)
-    outputs = tile_side(grad.channels.value, 128 if tensor_cores else 32)
-    channels = sample_tile(gpu, x, lattice.group_channels.value)
+    outputs, channels = _weight_tile(gpu, x, grad.channels.value, lattice.group_channels.value)
     channel_tiles = window.groups * triton.cdiv(lattice.group_channels.value, channels)
     programs = window.taps * channel_tiles * triton.cdiv(grad.channels.value, outputs)
-    tile_pixels = 64 if tensor_cores else 16
+    # With the fields, the four corners outlive the sample, and so take fewer pixels.
+    tile_pixels = 16 if not tensor_cores else 64 if matrix is None else 32
     tiles = tile_count(grad, tile_pixels)
     # Each part writes a whole partial sum, so there are only enough to fill the GPU twice.
     parts = min(max(2 * gpu.multiprocessors // programs, 1), triton.cdiv(tiles, 2))
@@ -160,7 +180,7 @@ def _gathered(
         sample, corner = _moved_on(sample, corner, above, 2)
         sample, corner = _moved_on(sample, corner, across, 3)
         found = sample >= 0
-        share = tl.load(shares + (sample.to(tl.int64) * 4 + corner), found, 0.0)
+        share = tl.load(shares + (sample.to(tl.int64) * 4 + corner), found, 0.0).to(REAL)
         source = sample // (lattice.groups * lattice.taps)
         total += share * read(grad, image, source, output, found).to(REAL)
         sample = tl.load(nexts + sample, found, -1)
@@ -250,19 +270,31 @@ def _field_gradients(
             factors = weight_tile(matrix, lattice, output, tap, channel, exists, grad.channels)
             slopes = awaited(multiply_add(incoming, rounded(factors, PRECISION), slopes, PRECISION))
         a, b, c, d = corners(x, x_size, image, row, column, channel, inside & exists, REAL)
-        dot_a += tl.sum(slopes * a, 1, keep_dims=True)
-        dot_b += tl.sum(slopes * b, 1, keep_dims=True)
-        dot_c += tl.sum(slopes * c, 1, keep_dims=True)
-        dot_d += tl.sum(slopes * d, 1, keep_dims=True)
+        dot_a += _dot(slopes, a)
+        dot_b += _dot(slopes, b)
+        dot_c += _dot(slopes, c)
+        dot_d += _dot(slopes, d)
+    place = (image, pixel, inside, field_channel(lattice, group, tap))
+    _write_fields(grad_offset, grad_mask, place, (dot_a, dot_b, dot_c, dot_d), down, right, weight)
+
+
+@triton.jit
+def _dot(slopes, corner):
+    return tl.sum(slopes * corner, 1, keep_dims=True)
+
+
+@triton.jit
+def _write_fields(grad_offset, grad_mask, place, dots, down, right, weight):
+    image, pixel, inside, channel = place
+    dot_a, dot_b, dot_c, dot_d = dots
     upper = dot_a * (1 - right) + dot_b * right
     lower = dot_c * (1 - right) + dot_d * right
-    place = field_channel(lattice, group, tap)
     if grad_offset is not None:
         across = (dot_b - dot_a) * (1 - down) + (dot_d - dot_c) * down
-        write(grad_offset, image, pixel, 2 * place, inside, (lower - upper) * weight)
-        write(grad_offset, image, pixel, 2 * place + 1, inside, across * weight)
+        write(grad_offset, image, pixel, 2 * channel, inside, (lower - upper) * weight)
+        write(grad_offset, image, pixel, 2 * channel + 1, inside, across * weight)
     if grad_mask is not None:
-        write(grad_mask, image, pixel, place, inside, upper * (1 - down) + lower * down)
+        write(grad_mask, image, pixel, channel, inside, upper * (1 - down) + lower * down)
 
 
 @triton.jit
@@ -271,6 +303,9 @@ def _sampled_weight_gradient(
     x,
     offset,
     mask,
+    grad_offset,
+    grad_mask,
+    matrix,
     weight_sums,
     bias_sums,
     lattice,
@@ -298,11 +333,17 @@ def _sampled_weight_gradient(
         row, column, down, right, weight = locate(
             offset, mask, lattice, size, image, pixel, inside, group, tap, REAL
         )
-        values = sampled(
-            x, x_size, image, row, column, down, right, weight, channel, inside & exists
-        )
-        incoming = tl.trans(rounded(read(grad, image, pixel, output[None, :], inside), PRECISION))
-        total = awaited(multiply_add(incoming, rounded(values, PRECISION), total, PRECISION))
+        a, b, c, d = corners(x, x_size, image, row, column, channel, inside & exists, REAL)
+        values = rounded(blended(x, a, b, c, d, down, right, weight), PRECISION)
+        incoming = rounded(read(grad, image, pixel, output[None, :], inside), PRECISION)
+        total = awaited(multiply_add(tl.trans(incoming), values, total, PRECISION))
+        if matrix is not None:
+            factors = weight_tile(matrix, lattice, output, tap, channel, exists, grad.channels)
+            slopes = tl.zeros((PIXELS, CHANNELS), REAL)
+            slopes = awaited(multiply_add(incoming, rounded(factors, PRECISION), slopes, PRECISION))
+            dots = (_dot(slopes, a), _dot(slopes, b), _dot(slopes, c), _dot(slopes, d))
+            sample = (image, pixel, inside, field_channel(lattice, group, tap))
+            _write_fields(grad_offset, grad_mask, sample, dots, down, right, weight)
     first = (part.to(tl.int64) * grad.channels + output[:, None]) * (x.channels * lattice.taps)
     place = channel * lattice.taps + tap if TAPS_LAST else tap * x.channels + channel
     tl.store(weight_sums + (first + place), total, exists & (output[:, None] < grad.channels))

@@ -99,6 +99,12 @@ def _finished(values):
 def sampled(source, size, image, y, x, down, right, weight, channel, wanted):
     """The masked samples, in the source's dtype."""
     a, b, c, d = corners(source, size, image, y, x, channel, wanted, down.dtype)
+    return blended(source, a, b, c, d, down, right, weight)
+
+
+@triton.jit
+def blended(source, a, b, c, d, down, right, weight):
+    """`sampled`, from the corners."""
     upper = (1 - down) * weight
     lower = down * weight
     values = a * (upper * (1 - right)) + b * (upper * right)
