@@ -39,6 +39,14 @@ def test_a_checkpoint_of_mmcvs_loads_whole(name, strict):
         torch.testing.assert_close(form(x), expected)
 
 
+@pytest.mark.parametrize("name", ["v1", "v2"])
+def test_gradcheck(provider, name):
+    model = nn.Sequential(LAYERS[name]()).double()
+    model.load_state_dict(checkpoint(name != "v1"))
+    x = torch.randn(1, 8, 5, 4, dtype=torch.float64, device=provider, requires_grad=True)
+    assert torch.autograd.gradcheck(model.to(provider), x, fast_mode=True, nondet_tol=1e-12)
+
+
 def test_a_checkpoint_with_both_spellings_is_refused():
     model = nn.Sequential(LAYERS["ours"]())
     with pytest.raises(RuntimeError, match=r"Unexpected key.*conv_offset"):

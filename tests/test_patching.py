@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from hypothesis import given, settings
 from torch.testing import assert_close
 from torchvision.ops import DeformConv2d, deform_conv2d
 
@@ -11,8 +12,10 @@ from .support.deform_cases import (
     KINDS,
     arranged,
     assert_near,
+    cases,
     channels_last,
     each_kind,
+    plain,
     step,
     torchvisions,
 )
@@ -51,6 +54,23 @@ def test_results_and_their_layout_are_torchvisions(provider, case):
         results = step(deform_conv2d, moved, grad.to(provider), case.window)
     assert results["output"].stride() == expected["output"].stride()
     assert_near({name: x.cpu() for name, x in results.items()}, expected)
+
+
+@settings(max_examples=5)
+@given(case=cases())
+def test_any_patched_call_matches_the_plain_form(provider, case):
+    tensors, grad = case.tensors()
+    moved = {name: x.to(provider) for name, x in tensors.items()}
+    with pdconv.patch_torchvision():
+        results = step(deform_conv2d, moved, grad.to(provider), case.window)
+    assert_near({name: x.cpu() for name, x in results.items()}, plain(tensors, grad, case.window))
+
+
+def test_gradcheck(provider):
+    layer = DeformConv2d(4, 3, 3, padding=1).to(provider).double()
+    tensors = [x.to(provider).double().requires_grad_() for x in inputs()]
+    with pdconv.patch_torchvision():
+        assert torch.autograd.gradcheck(layer, tensors, fast_mode=True, nondet_tol=1e-12)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -76,6 +76,14 @@ def test_derivatives_functions_and_compilation(groups):
     assert_matches(layer, x, 1e-9, run=torch.compile(layer, backend="eager", fullgraph=True))
 
 
+@pytest.mark.parametrize("groups", [1, 2], ids=["RepVGG", "MobileOne"])
+def test_gradcheck_on_every_provider(provider, groups):
+    names = ("conv",) * groups + ("1x1", "identity")
+    layer = pdconv.DiffConv2d(2, 2, padding=1, groups=groups, branches=names, norm=True)
+    x = torch.randn(1, 2, 2, 3, dtype=torch.float64, device=provider, requires_grad=True)
+    assert torch.autograd.gradcheck(randomised(layer).to(x), x, fast_mode=True)
+
+
 def test_blocks_and_clips_take_them_too():
     names = ("conv", "conv", "1x1", "identity")
     block = randomised(pdconv.DiffBlock2d(5, 7, names, norm=True)).double()

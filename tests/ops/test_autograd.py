@@ -179,6 +179,25 @@ def test_opcheck(name, layout):
     assert set(results.values()) == {"SUCCESS"}
 
 
+CUBE = pdconv.CPDC3d(1, 1, padding=1).tensors().plan.stencil.text
+MOBILEONE = image_plan(("conv", "conv", "1x1", "identity"), padding=1).stencil.text
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "constants"),
+    [
+        ("depthwise", [(1, 2, 2, 2, 3), (2, 27), (2,)], [CUBE]),
+        ("dense", [(1, 2, 2, 2, 2), (2, 2, 27), (2,)], [None, CUBE, False, False, False, False]),
+        ("moments", [(2, 2, 3, 4), (4, 2, 9)], [None, MOBILEONE]),
+    ],
+    ids=["depthwise volume", "dense volume", "MobileOne"],
+)
+def test_opcheck_on_every_provider(provider, name, shapes, constants):
+    tensors = [torch.randn(shape, device=provider, requires_grad=True) for shape in shapes]
+    results = torch.library.opcheck(getattr(torch.ops.pdconv, name), (*tensors, *constants))
+    assert set(results.values()) == {"SUCCESS"}
+
+
 @pytest.mark.parametrize("name", OPERATORS)
 def test_raw_operators_refuse_tensors_that_do_not_fit(name):
     shapes, constants = OPERATORS[name]
