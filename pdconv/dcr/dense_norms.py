@@ -58,8 +58,10 @@ def _at_once(x: Tensor, branches: Branches, norms: Norms, interleaved: bool) -> 
         owners = {b: index for index, own in enumerate(plan.families) for b in own.branches}
         held = (norms.gains, norms.shifts, norms.means, norms.variances, norms.steps)
         in_order = tuple([owners[b] for b in sorted(owners)])
-        settings = (in_order, interleaved, norms.frozen, norms.eps, norms.momenta)
-        call = Mix([x], *_logits_and_bias(branches), *held, *settings)
+        logits, bias = _logits_and_bias(branches)
+        call = Mix(
+            [x], logits, bias, *held, in_order, interleaved, norms.frozen, norms.eps, norms.momenta
+        )
         if call.refusal(kernels):
             return None
         convolved = [

@@ -76,8 +76,8 @@ class Mix(Call):
         matrix = identity_matrix(len(self.owners)).like(x, real_dtype(x))
         leading = (matrix, self.logits, self.bias, statistics, None, [None] * len(self.owners))
         held = (self.gains, self.shifts, self.means, self.variances, self.steps)
-        settings = (STENCIL, outputs, self.frozen, batch * prod(size), self.eps, self.momenta)
-        return Fold(*leading, *held, *settings)
+        count = batch * prod(size)
+        return Fold(*leading, *held, STENCIL, outputs, self.frozen, count, self.eps, self.momenta)
 
     def check(self) -> Sequence[Output]:
         branches = len(self.eps)
