@@ -27,30 +27,31 @@ def convolve(
     skip = batch if residual else None
     plain = are_plain(branches.norms)
     norms = read_norms(branches.norms) if plain else None
-    if not plain or (norms is not None and not _suits_kernels(x, branches, norms)):
-        y = _finish(separately(x, branches, norms), skip, neighbours)
-    elif norms is not None and norms.use_batch and not branches.is_depthwise():
-        y = _finish(normalised_dense(x, branches, norms), skip, neighbours)
-    else:
+    y = None
+    if plain and (norms is None or not norms.use_batch or branches.is_depthwise()):
         y = _merged(x, branches, norms, skip, neighbours)
+    elif norms is not None and _outputs_suit_kernels(x, branches, norms):
+        y = _finish(normalised_dense(x, branches, norms), skip, neighbours)
+    if y is None:
+        y = _finish(separately(x, branches, norms), skip, neighbours)
     return ranked_like(y, input)
 
 
 def _merged(
     x: Tensor, branches: Branches, norms: Norms | None, residual: Maybe, neighbours: Neighbours
-) -> Tensor:
-    """The branches as one stencil."""
+) -> Maybe:
+    """The branches as one stencil. None, with nothing done, if the norms are quicker in PyTorch."""
     # A residual, or a depthwise stencil's neighbours, may be PyTorch's work, which no chain holds.
     chained = residual is None and (neighbours == NONE or not branches.is_depthwise())
-    inner = (residual, neighbours)
+    stencil = branches.plan.stencil
 
-    def calls() -> Tensor:
+    def calls() -> Maybe:
+        if norms is not None and not norms.suit_kernels(x, stencil):
+            return None
         weight, bias, source = branches.merged_for(x, norms, None)
-        return apply_stencil(source, weight, bias, branches.plan.stencil, branches.groups, *inner)
+        return apply_stencil(source, weight, bias, stencil, branches.groups, residual, neighbours)
 
-    y = branches.run_together(neighbours, (x,), (norms,), calls) if chained else calls()
-    assert y is not None
-    return y
+    return branches.run_together(neighbours, (x,), (norms,), calls) if chained else calls()
 
 
 def apply_stencil(
@@ -106,11 +107,8 @@ def separately(x: Tensor, branches: Branches, norms: Norms | None) -> Tensor:
     return y if branches.bias is None else y + per_channel(branches.bias.to(y.dtype), y)
 
 
-def _suits_kernels(x: Tensor, branches: Branches, norms: Norms) -> bool:
-    stencil = branches.plan.stencil
-    if not norms.use_batch or branches.is_depthwise():
-        return norms.suit_kernels(x, stencil)
+def _outputs_suit_kernels(x: Tensor, branches: Branches, norms: Norms) -> bool:
     # Only the description of the branches' outputs is read, so their memory is never touched.
     channels = len(branches.plan.families[-1].branches) * branches.weights[0].shape[0]
-    shape = (x.shape[0], channels, *checked_output_size(x, stencil))
+    shape = (x.shape[0], channels, *checked_output_size(x, branches.plan.stencil))
     return norms.suit_kernels(empty(x, shape), POINT)

@@ -43,6 +43,12 @@ class Link(NamedTuple):
     placed: Gather  # from None and those gradients, to one of them for each of the call's tensors
 
 
+class Ending(NamedTuple):
+    operator: type[Call]
+    constants: tuple[Any, ...]
+    tensors: Gather
+
+
 class Chain:
     """Make one from its inputs, `add` its calls, and set its `results`.
 
@@ -61,6 +67,8 @@ class Chain:
         self.inputs = slice(1, len(inputs) + 1)
         self.blank: list[Maybe] = [None] * (len(inputs) + 1)  # the slots, with constants filled in
         self.results: Sequence[int] = ()
+        # A last call that PyTorch runs, which has no gradient to find and gives the results.
+        self.ending: Ending | None = None
         self.trains = False
         self.saved: list[int] = []
         self.kinds: list[Any] = []  # of the saved tensors
@@ -68,16 +76,18 @@ class Chain:
     @staticmethod
     def of(
         call: Call,
+        outputs: Sequence[Output],
         kernels: Kernels,
         wanted: Sequence[bool],
         observed: bool = False,
         may_fall_back: bool = False,
         reason: str = "",
     ) -> "Chain":
+        """`outputs` are what the call's `check` returned."""
         tensors = call.tensors()
         chain = Chain(tensors, kernels, observed, may_fall_back)
         slots = [ABSENT if x is None else index + 1 for index, x in enumerate(tensors)]
-        chain.results = chain.add(call, call.check(), slots, wanted, reason)
+        chain.results = chain.add(call, outputs, slots, wanted, reason)
         return chain
 
     def add_constant(self, constant: Tensor) -> int:
@@ -132,6 +142,9 @@ class Chain:
         )
         self.links.append(link)
         return results
+
+    def end_in_pytorch(self, call: Call, slots: Sequence[int]) -> None:
+        self.ending = Ending(type(call), call.constants(), _gather(slots))
 
     def _save(self, slot: int, *kind: Any) -> None:
         if slot not in self.saved:

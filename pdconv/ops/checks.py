@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..stencil import Stencil
 from ..torch_private import any_autocast_is_on
+from .providers import device_type
 
 
 def real_dtype(x: Tensor) -> torch.dtype:
@@ -18,14 +19,16 @@ def real_dtype(x: Tensor) -> torch.dtype:
 def autocasting(x: Tensor) -> bool:
     if not any_autocast_is_on():
         return False
-    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return not x.is_meta and torch.is_autocast_enabled(device_type(x))
 
 
 def autocast(x: Tensor) -> Tensor:
     """x as autocast would hand it to a convolution."""
-    if autocasting(x) and x.is_floating_point() and x.dtype != torch.float64:
-        return x.to(torch.get_autocast_dtype(x.device.type))
-    return x
+    if not autocasting(x):
+        return x
+    dtype = torch.get_autocast_dtype(device_type(x))
+    kept = x.dtype is dtype or x.dtype is torch.float64 or not x.is_floating_point()
+    return x if kept else x.to(dtype)
 
 
 def no_autocast(x: Tensor) -> AbstractContextManager[object]:

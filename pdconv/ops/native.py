@@ -39,6 +39,9 @@ Entries = Sequence[Entry] | None
 def replay(chain: Chain, inputs: Sequence[Maybe], entries: Entries = None) -> Results:
     if not chain.trains:
         slots = _forward(chain, inputs, entries)
+        if chain.ending is not None:
+            operator, constants, tensors = chain.ending
+            return operator.of(tensors(slots), constants).stock()
         return tuple([slots[slot] for slot in chain.results])
     last = chain.links[-1].operator
     results = REGISTERED[last.name].apply(*inputs, (chain, entries))

@@ -64,39 +64,51 @@ def convolve(
 ) -> Tensor:
     """Applies `weight` (out, in / groups, taps), in x's dtype."""
     total = None
-    for first, end, window in _windows(stencil.text):
+    geometries = _geometries(stencil.text, x.dim() - 2)
+    for (first, end, window), known in zip(_windows(stencil.text), geometries, strict=True):
         kernel = window.kernel(weight if end - first == weight.shape[2] else weight[..., first:end])
-        part = _convolve_window(x, kernel, bias if first == 0 else None, window, stencil, groups)
+        part = _convolve_window(x, kernel, bias if first == 0 else None, window, known, groups)
         total = part if total is None else total + part
     assert total is not None
     return total
 
 
+class _Geometry:
+    """How PyTorch's convolution runs one window of a stencil. `outer` is as `F.pad` takes it."""
+
+    def __init__(self, window: Window, stencil: Stencil, axes: int) -> None:
+        padding = window.padding(stencil)
+        self.replicas = (0, 0, 0, 0, *padding[0]) if stencil.replicate_time else ()
+        if stencil.replicate_time:
+            padding[0] = (0, 0)
+        padding = padding[-axes:]
+        self.inner = tuple(max(min(pair), 0) for pair in padding)
+        outer = [side - self.inner[a] for a in reversed(range(axes)) for side in padding[a]]
+        self.outer = tuple(outer) if any(outer) else ()
+        self.stride = (stencil.frame_stride, *stencil.stride)[-axes:]
+        self.dilation = window.dilation[-axes:]
+
+
+@at_compile_time
+@lru_cache(MAX_CACHED)
+def _geometries(text: str, axes: int) -> tuple[_Geometry, ...]:
+    return tuple(_Geometry(window, Stencil.parse(text), axes) for _, _, window in _windows(text))
+
+
 def _convolve_window(
-    x: Tensor, kernel: Tensor, bias: Tensor | None, window: Window, stencil: Stencil, groups: int
+    x: Tensor, kernel: Tensor, bias: Tensor | None, window: Window, known: _Geometry, groups: int
 ) -> Tensor:
-    padding = window.padding(stencil)
-    if stencil.replicate_time:
-        x = F.pad(x, (0, 0, 0, 0, *padding[0]), mode="replicate")
-        padding[0] = (0, 0)
-    axes = x.dim() - 2
-    padding = padding[-axes:]
-    inner = [max(min(pair), 0) for pair in padding]
-    outer = [side - inner[a] for a in reversed(range(axes)) for side in padding[a]]
-    if any(outer):
+    if known.replicas:
+        x = F.pad(x, known.replicas, mode="replicate")
+    if known.outer:
         # Pad before cropping: a crop may be larger than the input.
-        x = F.pad(x, [max(side, 0) for side in outer])
-        if min(outer) < 0:
-            x = F.pad(x, [min(side, 0) for side in outer])
-    conv = F.conv2d if axes == 2 else F.conv3d
-    kernel = kernel.squeeze(2) if axes == 2 else kernel
-    geometry = (
-        (stencil.frame_stride, *stencil.stride)[-axes:],
-        inner,
-        window.dilation[-axes:],
-        groups,
-    )
-    if _misleads_onednn(x, kernel, inner, window):
+        x = F.pad(x, [max(side, 0) for side in known.outer])
+        if min(known.outer) < 0:
+            x = F.pad(x, [min(side, 0) for side in known.outer])
+    conv = F.conv2d if x.dim() == 4 else F.conv3d
+    kernel = kernel.squeeze(2) if x.dim() == 4 else kernel
+    geometry = (known.stride, known.inner, known.dilation, groups)
+    if _misleads_onednn(x, kernel, known.inner, window):
         with no_autocast(x):
             bias = None if bias is None else bias.float()
             return conv(x.float(), kernel.float(), bias, *geometry).to(x.dtype)

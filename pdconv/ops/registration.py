@@ -132,7 +132,7 @@ def register(operator: _Operator) -> _Operator:
         call = rebuilt(inputs)
         tensors = call.tensors()
         wanted = [x is not None and x.requires_grad for x in tensors]
-        chain = Chain.of(call, kernels_for(call.first()), wanted, observed=True)
+        chain = Chain.of(call, call.check(), kernels_for(call.first()), wanted, observed=True)
         native.save(ctx, chain, [None, *tensors, *output], None)
 
     def differentiate(ctx: Any, grads: Sequence[Maybe]) -> tuple[Maybe, ...]:

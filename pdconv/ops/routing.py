@@ -57,6 +57,8 @@ def run(call: Call) -> Results:
 def run_together(name: Hashable, inputs: Sequence[Maybe], calls: Callable[[], Maybe]) -> Maybe:
     """`calls()`, as one chain if all the calls that it makes run on our kernels.
 
+    Where no gradient is due, the last may be PyTorch's.
+
     It is rehearsed once, on empty tensors, for each `name` and description of the `inputs`. So
     it must depend on those alone, and do nothing to a tensor but give it to `run`.
     """
@@ -65,7 +67,10 @@ def run_together(name: Hashable, inputs: Sequence[Maybe], calls: Callable[[], Ma
     # A tensor that is given twice cannot be told from itself.
     key = _key((name, len(set(map(id, inputs)))), inputs)
     chain = (_routes.get(key) or _rehearse(key, inputs, calls)).chain if key else None
-    results = None if chain is None else _replay(chain, inputs, key)
+    # An ending leaves no entry of its own in the journal.
+    if chain is None or (chain.ending is not None and journal.thread.entries is not None):
+        return calls()
+    results = _replay(chain, inputs, key)
     return calls() if results is None else results[0]
 
 
@@ -100,23 +105,22 @@ def _key(name: Hashable, tensors: Sequence[Any]) -> tuple[Any, ...]:
     switches = None
     if not isinstance(kernels, str) and kernels.on_trial:
         switches = (kernels.switches(), torch.are_deterministic_algorithms_enabled())
-    kinds = [
-        x
-        if x is None
-        else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_neg())
-        if type(x) is _Parameter or (type(x) is Tensor and not is_zero_tensor(x))
-        else type(x)
-        for x in tensors
-    ]
-    return (name, get_backend(), kernels, switches, torch.is_grad_enabled(), *kinds)
+    key = [name, get_backend(), kernels, switches, torch.is_grad_enabled()]
+    for x in tensors:
+        if x is None:
+            key.append(None)
+        elif type(x) is _Parameter or (type(x) is Tensor and not is_zero_tensor(x)):
+            key.append((x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_neg()))
+        else:
+            return ()
+    return tuple(key)
 
 
 _Parameter = torch.nn.Parameter
 
 
 def _remember(key: tuple[Any, ...], route: Route) -> Route:
-    # A type stands in a key for a tensor that has no plain description.
-    if key and route.verdict is not POSTPONED and not any(isinstance(k, type) for k in key):
+    if key and route.verdict is not POSTPONED:
         if len(_routes) >= MAX_ROUTES:
             _routes.clear()
         _routes[key] = route
@@ -141,13 +145,15 @@ def _results(call: Call, outputs: Sequence[Tensor]) -> Results:
 
 
 def _route(call: Call, wanted: tuple[bool, ...]) -> Route:
-    call.check()
+    outputs = call.check()
     verdict = choose(call, wanted)
     if not _runs_natively(call, verdict):
         return Route(verdict, None)
     observed = any(x is not None and native.needs_dispatcher(x) for x in call.tensors())
     kernels = kernels_for(call.first())
-    chain = Chain.of(call, kernels, wanted, observed, get_backend() == "auto", verdict.reason)
+    chain = Chain.of(
+        call, outputs, kernels, wanted, observed, get_backend() == "auto", verdict.reason
+    )
     return Route(verdict, chain)
 
 
@@ -188,6 +194,7 @@ class _Rehearsal:
         self.chain = Chain(inputs, kernels_for(inputs[0]), False, get_backend() == "auto")
         # By `id`, each tensor and its slot. Holding the tensor keeps its id its own.
         self._known = {id(x): (x, index + 1) for index, x in enumerate(inputs) if x is not None}
+        self.last: Maybe = None  # what stands for the ending's result
 
     def slot_of(self, x: Maybe) -> int:
         if x is None:
@@ -199,13 +206,20 @@ class _Rehearsal:
         return self._known[id(x)][1]
 
     def add(self, call: Call) -> Results:
+        if self.chain.ending is not None:
+            raise _BrokenChainError
         slots = [self.slot_of(x) for x in call.tensors()]
         outputs = call.check()
         wanted = _wanted(call)
         verdict = choose(call, wanted)
         # Within a chain, work on weights costs the host too little to lose.
         if not _runs_natively(call, verdict) and not (call.on_weights and verdict.right):
-            raise _BrokenChainError
+            has_one_result = call.result_count() == 1 and not call.passes_input
+            if wanted or not self.chain.links or not has_one_result or verdict is POSTPONED:
+                raise _BrokenChainError
+            self.chain.end_in_pytorch(call, slots)
+            self.last = call.first().new_empty(outputs[0].shape, dtype=outputs[0].dtype)
+            return (self.last,)
         result_slots = self.chain.add(call, outputs, slots, wanted, verdict.reason)
         empty = native.allocate(call.first(), self.chain.links[-1].allocations)
         for result in empty[: call.result_count()]:
@@ -213,6 +227,12 @@ class _Rehearsal:
         results = _results(call, empty)
         self._known |= {id(y): (y, slot) for y, slot in zip(results, result_slots, strict=True)}
         return results
+
+    def finish(self, result: Tensor) -> None:
+        if self.chain.ending is None:
+            self.chain.results = [self.slot_of(result)]
+        elif result is not self.last:
+            raise _BrokenChainError
 
 
 class _Thread(threading.local):
@@ -234,7 +254,7 @@ def _rehearse(key: tuple[Any, ...], inputs: Sequence[Any], calls: Callable[[], M
     try:
         result = calls()
         if result is not None:
-            rehearsal.chain.results = [rehearsal.slot_of(result)]
+            rehearsal.finish(result)
             return _remember(key, Route(Verdict(True, True, ""), rehearsal.chain))
     except _BrokenChainError:
         pass

@@ -223,7 +223,7 @@ class _OnKernels:
         tensors = call.tensors()
         if call.name not in self._chains:
             wanted = [x is not None and x.requires_grad for x in tensors]
-            self._chains[call.name] = Chain.of(call, self._kernels, wanted)
+            self._chains[call.name] = Chain.of(call, call.check(), self._kernels, wanted)
         return native.replay(self._chains[call.name], tensors)
 
 

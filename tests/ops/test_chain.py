@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import pdconv
 from pdconv.dcr import branches
+from pdconv.kernels import REGISTRY
 from pdconv.ops import routing
 
 from ..support.layers import DIFFERENCE_LAYERS, made, step
@@ -62,3 +63,16 @@ def test_ever_new_sizes_keep_few_routes(monkeypatch):
     for width in range(3, 30):
         assert layer(torch.ones(1, 1, 3, width)).shape == (1, 2, 1, width - 2)
         assert len(routing._routes) <= 8
+
+
+@torch.no_grad()
+def test_a_chain_may_end_in_pytorch(monkeypatch):
+    monkeypatch.setattr(routing, "_routes", {})
+    monkeypatch.setattr(REGISTRY["cpu"], "beats_vendor", lambda *arguments: False)
+    layers = [randomised(pdconv.CPDC2d(6, 7)).double() for _ in range(2)]
+    x = torch.randn(2, 6, 5, 5).double()
+    with pdconv.backend("native"):
+        expected = [layer(x) for layer in layers]
+    torch.testing.assert_close([layer(x) for layer in layers], expected)
+    assert [route for route in routing._routes.values() if route.chain and route.chain.ending]
+    assert [choice.operator for choice in pdconv.explain(layers[0], x)][-1] == "dense"
