@@ -13,6 +13,7 @@ from .ops.checks import autocast, check_activation, widened
 from .ops.dcn import dcnv3, dcnv4
 from .ops.deform import deform_conv2d
 from .ops.dense import Neighbours, dense
+from .ops.maps import Gate, Join, TopDown, run_for_inference
 from .patterns import DEFAULT_BRANCHES, NAMES, Branch, as_offset
 from .plan import Size, clip_plan, image_plan
 from .stencil import Stencil
@@ -31,9 +32,12 @@ __all__ = [
     "dense_stencil",
     "diff_block2d",
     "diff_conv2d",
+    "gated_join",
     "make_stencil",
     "rpdc2d",
+    "spatial_gate",
     "stdc3d",
+    "top_down",
 ]
 
 
@@ -217,3 +221,41 @@ def dense_stencil(
     neighbours = Neighbours(relu_input, relu, pool)
     y = dense(x, widened(weight), bias, taps, residual, neighbours, narrow)
     return ranked_like(y, input)
+
+
+def spatial_gate(input: Tensor, squeeze: Tensor, bias: Tensor | None, score: Tensor) -> Tensor:
+    """sigmoid(a 3x3 of (a 1x1 of relu(input) + bias)): one channel, at the images' size.
+
+    `squeeze` is the 1x1's weight, (channels between, in, 1). `score` is (1, channels between, 9).
+    """
+    if squeeze.dim() != 3:
+        raise ValueError(f"squeeze must be (out, in, 1), not {tuple(squeeze.shape)}")
+    x = prepared_input(input, 4, squeeze.shape[1], squeeze)
+    bias = None if bias is None else widened(bias)
+    return ranked_like(run_for_inference(Gate(x, widened(squeeze), bias, widened(score))), input)
+
+
+def top_down(
+    features: Sequence[Tensor],
+    gates: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    shift: Tensor,
+    size: Sequence[int],
+) -> Tensor:
+    """Merges batches of features, the finest first, into maps (N, 1, *size).
+
+    A level's map is a 1x1 of its features, with a weight (1, in, 1), times its gate. The last also
+    adds `shift`, which is (1,). Each of the others adds the map after it, resized bilinearly.
+    """
+    if not len(features) == len(gates) == len(weights) > 0:
+        raise ValueError("features, gates and weights must be equally many, and not empty")
+    levels = []
+    for x, gate, weight in zip(features, gates, weights, strict=True):
+        levels += [autocast(x), autocast(gate), widened(weight)]
+    height, width = size
+    return run_for_inference(TopDown(levels, widened(shift), height, width))
+
+
+def gated_join(finer: Tensor, coarser: Tensor, gate: Tensor) -> Tensor:
+    """The channels of `finer`, and then those of `coarser * gate`, resized bilinearly to fit."""
+    return run_for_inference(Join(autocast(finer), autocast(coarser), autocast(gate)))

@@ -21,6 +21,9 @@ void bind(pybind11::module_& module) {
   def("block_forward", block_forward);
   def("block_backward", block_backward);
   def("stage_forward", stage_forward);
+  def("gate_forward", gate_forward);
+  def("top_down_forward", top_down_forward);
+  def("join_forward", join_forward);
   def("fold_forward", fold_forward);
   def("fold_backward", fold_backward);
   def("mix_forward", mix_forward);

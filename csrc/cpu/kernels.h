@@ -56,6 +56,18 @@ using BlockTensors = std::tuple<Stencil, View, View, View, View, View, View>;
 Path stage_forward(int threads, const std::vector<BlockTensors>& blocks, const View& x, bool pool,
                    const View& out);
 
+Path gate_forward(int threads, const View& x, const View& squeeze, const View& squeeze_bias,
+                  const View& score, const View& out);
+
+// A level's features, gate and weight.
+using LevelTensors = std::tuple<View, View, View>;
+
+Path top_down_forward(int threads, const std::vector<LevelTensors>& levels, const View& shift,
+                      const View& out);
+
+Path join_forward(int threads, const View& finer, const View& coarser, const View& gate,
+                  const View& out);
+
 Path fold_forward(int threads, const Fold& fold, bool apart, const Vector& out,
                   const Vector& out_bias, const Vector& used);
 

@@ -36,6 +36,12 @@ constexpr Path kBFloat16Products = "bf16 products";
 // The stage and the dense stencil, for inference.
 constexpr Path kInt8Products = "8-bit products";
 
+// The dense stencil of very few inputs before a pool, for inference.
+constexpr Path kPooledStem = "bf16 products, pooled in registers";
+
+// The gate, the top-down merge and the join.
+constexpr Path kRowsOfMaps = "rows of maps";
+
 // Deformable aggregation, where a thread has whole planes, or where threads share them.
 constexpr Path kSampledSum = "sampled sum";
 constexpr Path kSharedSampledSum = "sampled sum in shared planes";

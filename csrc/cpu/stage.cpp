@@ -9,7 +9,7 @@
 #include "cpu/base/products.h"
 #include "cpu/base/tile_access.h"
 #include "cpu/base/tiling.h"
-#include "cpu/depthwise/grid_walk.h"
+#include "cpu/hidden_bytes.h"
 #include "cpu/kernels.h"
 
 namespace pdconv::cpu {
@@ -20,33 +20,23 @@ constexpr int L = kLanes<float>;
 // One block's weights, packed. `Wide` is the operand of its shortcut.
 template <class Wide>
 struct Layer {
-  const Stencil& stencil;
-  const TapOrder order;
-  const Index inputs, outputs, halo;
+  const HiddenFilter filter;
+  const Index inputs, outputs, taps;
   const bool has_shortcut;
-  const DepthwiseParameters<float> depthwise;
   const Weights<Quad> mixer;
   const Weights<Wide> bypass;
   const Matrices<float> biases;
 
-  Layer(int threads, const Stencil& taps, const View& weight, const View& hidden_bias,
+  Layer(int threads, const Stencil& stencil, const View& weight, const View& hidden_bias,
         const View& affine, const View& pointwise, const View& shortcut, const View& bias)
-      : stencil(taps),
-        order(taps, -1, 1),
+      : filter(stencil, weight, hidden_bias, affine),
         inputs(pointwise.size[1]),
         outputs(pointwise.size[0]),
-        halo(farthest(Reach(taps))),
+        taps(stencil.count),
         has_shortcut(shortcut),
-        depthwise(weight, false, hidden_bias, affine),
         mixer(pointwise, 1, 0, threads),
         bypass(shortcut, 1, 0, threads),
         biases(bias, 1, 0) {}
-
-  static Index farthest(const Reach& reach) {
-    return std::max({0, -reach.low.y, -reach.low.x, reach.high.y, reach.high.x});
-  }
-
-  bool has_affine() const { return depthwise.affine.data(); }
 };
 
 inline Range grown(Range range, Index by) { return {range.begin - by, range.end + by}; }
@@ -80,178 +70,128 @@ class Ring {
 template <class Wide>
 class Station {
  public:
-  explicit Station(const Layer<Wide>& layer)
-      : layer_(layer), bundles_(VectorAxis::kChannels, layer.order, layer.depthwise) {
-    bundles_.prepare({0, layer.inputs});
-  }
+  Station(const Layer<Wide>& layer, const View& image)
+      : layer_(layer), image_(image), hidden_(layer.filter, image) {}
 
-  // Prepares to make `box`, and returns the inputs that this takes.
-  Box begin(Box box) {
+  // Prepares to make `box`, whose rows come `step` apart, and returns the inputs that this takes.
+  Box begin(Box box, Index step) {
+    const Index halo = layer_.filter.halo;
     box.channels = {0, layer_.inputs};
-    box.rows = grown(box.rows, layer_.halo);
-    box.columns = grown(box.columns, layer_.halo);
-    inputs_.reset(box, 2 * layer_.halo + 1);
-    if (layer_.has_affine()) normed_.reset(box, 2 * layer_.halo + 1);
-    next_ = box.rows.begin;
+    box.rows = grown(box.rows, halo);
+    box.columns = grown(box.columns, halo);
+    Box readable = box;
+    readable.columns.end += HiddenFilter::kPixels;
+    inputs_.reset(readable, 2 * halo + 1);
+    columns_ = box.columns;
+    step_ = step;
+    next_ = step > 0 ? box.rows.begin : box.rows.end - 1;
     return box;
   }
 
-  // Makes a row of outputs. `fill(tile)` writes a row of inputs that lies inside the `image`.
+  // Makes a row of outputs. `fill(tile)` writes a row of inputs that lies inside the image.
   template <class Fill>
-  void make(const Tile<float>& out, const View& image, Fill&& fill) {
-    const Index y = out.box.rows.begin;
-    for (; next_ <= y + layer_.halo; ++next_) {
+  void make(Epilogue<float> results, Fill&& fill) {
+    const Index y = results.out.box.rows.begin;
+    for (; (next_ - y) * step_ <= layer_.filter.halo; next_ += step_) {
       const Tile<float> row = inputs_.row(next_);
-      const Box inside = row.box.within(image);
-      if (inside.empty()) {
-        clear_tile(filtered().row(next_));
-        continue;
-      }
-      fill(row.part(inside));
-      if (layer_.has_affine()) apply_affine(row.part(inside), normed_.row(next_).part(inside));
+      Box needed = row.box;
+      needed.columns = columns_;
+      const Box inside = needed.within(image_);
+      inside.empty() ? clear_tile(row) : fill(row.part(inside));
     }
     const Tile<float> skip = inputs_.row(y);
-    const Range columns = out.box.columns;
+    const Range columns = results.out.box.columns;
     const Index most = std::max<Index>(tuning::kStagePieceBytes / (layer_.inputs * sizeof(float)),
                                        tuning::kLeastStagePiecePixels);
     const Index step = round_up(ceil_div(columns.size(), ceil_div(columns.size(), most)),
                                 tuning::kStagePieceMultiple);
+    results.bias = layer_.biases.data();
+    results.addend = skip;
     for (Index x = columns.begin; x < columns.end; x += step) {
       Box piece = skip.box;
       piece.columns = overlap(columns, range_of(x, step));
-      if (layer_.has_shortcut)
-        project<float>(wide_.over_channels(skip, piece), layer_.bypass, {out}, piece);
-      project<float>(bytes_.over_channels(hidden(piece), piece), layer_.mixer,
-                     {out, layer_.biases.data(), false, layer_.has_shortcut ? out : skip}, piece);
+      const Tile<Quad> hidden = hidden_.make(piece, [&](Index row) { return inputs_.row(row); });
+      if (layer_.has_shortcut) {
+        results.addend = bypassed_.tile<float>(piece.with_channels(layer_.outputs));
+        project<float>(wide_.over_channels(skip, piece), layer_.bypass, {results.addend}, piece);
+      }
+      project(hidden, layer_.mixer, results, piece);
     }
   }
 
  private:
-  const Ring& filtered() const { return layer_.has_affine() ? normed_ : inputs_; }
-
-  void apply_affine(const Tile<float> from, const Tile<float> to) const {
-    const Index end = from.box.columns.size() * from.pixel;
-    for (const BundleState<float>& state : bundles_) {
-      const Vec<float> scale = state.affine.scale;
-      const Vec<float> shift = state.affine.shift;
-      for (Index i = state.bundle.channel; i < end; i += from.pixel)
-        store(to.data + i, load(from.data + i) * scale + shift);
-    }
-  }
-
-  // The ReLU's output for a piece of a row.
-  Tile<float> hidden(const Box& piece) {
-    const Tile<float> out = hidden_.tile<float>(piece);
-    suits_grid_walk(layer_.stencil, layer_.order) ? filter_grids(out) : filter_taps(out);
-    return out;
-  }
-
-  const float* input_at(Index y, Index x) const { return filtered().row(y).at(0, y, x); }
-
-  void filter_grids(const Tile<float>& out) const {
-    const TapOrder& order = layer_.order;
-    const Index y = out.box.rows.begin;
-    const Range columns = out.box.columns;
-    for (int grid = 0; grid < order.grids; ++grid) {
-      const Index d = order.dilations[grid];
-      for (Index x = columns.begin; x < std::min(columns.begin + d, columns.end); ++x) {
-        const float* centre = input_at(y, x);
-        Strip<float> strip{centre,
-                           ceil_div(columns.end - x, d),
-                           d * out.pixel,
-                           {input_at(y - d, x) - centre, 0, input_at(y + d, x) - centre}};
-        for (const BundleState<float>& state : bundles_) {
-          strip.centre = centre + state.bundle.channel;
-          filter_strip(strip, state.weights + 9 * grid, state.bias, grid > 0,
-                       grid + 1 == order.grids, state.bundle.cursor(out, 0, y, x, 1, d));
-        }
-      }
-    }
-  }
-
-  void filter_taps(const Tile<float>& out) const {
-    const Stencil& stencil = layer_.stencil;
-    const Matrices<float>& weights = layer_.depthwise.weights;
-    const float* sources[kMaxTaps];
-    for (int k = 0; k < stencil.count; ++k) {
-      const Tap tap = stencil.taps[k];
-      sources[k] = input_at(out.box.rows.begin + tap.y, out.box.columns.begin + tap.x);
-    }
-    for (const BundleState<float>& state : bundles_) {
-      const Index c = state.bundle.channel;
-      for (Index i = c; i < out.row; i += out.pixel) {
-        Vec<float> sum = state.bias;
-        for (int k = 0; k < stencil.count; ++k)
-          sum += load(sources[k] + i) * load(weights.row(k) + c);
-        store(out.data + i, relu(sum));
-      }
-    }
-  }
-
   const Layer<Wide>& layer_;
-  BundleStates<float> bundles_;
-  Ring inputs_, normed_;
-  Index next_ = 0;  // the first row that the rings have not had
-  Scratch hidden_;
-  Operands<float, Quad> bytes_;
+  const View& image_;
+  Ring inputs_;
+  Range columns_;   // of the ring, that the outputs depend on
+  Index next_ = 0;  // the first row that the ring has not had
+  Index step_ = 1;
+  HiddenBytes hidden_;
   Operands<float, Wide> wide_;
+  Scratch bypassed_;
 };
 
 // One thread's work on all the blocks.
 template <class Wide>
 class Pipeline {
  public:
-  Pipeline(const std::deque<Layer<Wide>>& layers, const View& x, bool pool, const View& out)
+  Pipeline(const std::vector<const Layer<Wide>*>& layers, const View& x, bool pool, const View& out)
       : x_(x), out_(out), pool_(pool), input_(x), output_(out), prefetcher_(x) {
-    for (const Layer<Wide>& layer : layers) stations_.emplace_back(layer);
+    for (const Layer<Wide>* layer : layers) stations_.emplace_back(*layer, out);
   }
 
-  void run(const Box& box) {
-    Box reads = box;
-    for (Index i = stations_.size(); i-- > 0;) reads = stations_[i].begin(reads).within(out_);
-    for_each_band(box, 1, [&](const Box& row) {
-      Box next = row;
-      next.rows = range_of(row.rows.end, 1);
-      reads.rows = range_of(last_read_ + 2, 1);
-      prefetcher_.plan({{x_, pool_ ? unpooled(reads) : reads}, {out_, next}});
-      make(stations_.size() - 1, output_.open(row));
-      output_.close();
-    });
+  // Prepares to make rows of `box`: from the top if `step` is 1, and from the bottom if it is -1.
+  void begin(const Box& box, Index step) {
+    step_ = step;
+    reads_ = box;
+    for (Index i = stations_.size(); i-- > 0;)
+      reads_ = stations_[i].begin(reads_, step).within(out_);
+  }
+
+  void make(const Box& row) {
+    Box next = row;
+    next.rows = range_of(row.rows.begin + step_, 1);
+    reads_.rows = range_of(last_read_ + 2 * step_, 1);
+    prefetcher_.plan({{x_, pool_ ? unpooled(reads_) : reads_}, {out_, next}});
+    make(stations_.size() - 1, output_.open(row));
+    output_.close();
   }
 
  private:
-  void make(Index station, const Tile<float>& row) {
-    stations_[station].make(row, out_, [&](const Tile<float>& inputs) {
-      station > 0 ? make(station - 1, inputs) : read(inputs);
+  void make(Index station, const Epilogue<float>& row) {
+    stations_[station].make(row, [&](const Tile<float>& inputs) {
+      station > 0 ? make(station - 1, {inputs}) : read(inputs);
     });
   }
 
   void read(const Tile<float>& row) {
     last_read_ = row.box.rows.begin;
-    pool_ ? pool_tile(input_.read(unpooled(row.box)), row, View{}) : load_inside(x_, row);
+    if (!pool_) return load_inside(x_, row);
+    const Box windows = unpooled(row.box);
+    const Tile<BFloat16> own = bf16_in_place(x_, windows);
+    own ? pool_tile(own, row, View{}) : pool_tile(input_.read(windows), row, View{});
   }
 
   const View &x_, &out_;
   const bool pool_;
-  TileAccess<float> input_, output_;
+  TileAccess<float> input_;
+  ProductOutput<float, Quad> output_;
   Prefetcher prefetcher_;
   std::deque<Station<Wide>> stations_;
+  Box reads_;
+  Index step_ = 1;
   Index last_read_ = 0;
 };
 
 // The threads share out the rows of strips that are narrow enough for the rings to stay in cache.
 template <class Wide>
-void forward(int threads, const std::vector<BlockTensors>& blocks, const View& x, bool pool,
-             const View& out) {
-  std::deque<Layer<Wide>> layers;
+void run_together(int threads, const std::vector<const Layer<Wide>*>& layers, const View& x,
+                  bool pool, const View& out) {
   Index column_bytes = 0;
   double pixel_cycles = 0;
-  for (const BlockTensors& block : blocks) {
-    std::apply([&](const auto&... parts) { layers.emplace_back(threads, parts...); }, block);
-    const Layer<Wide>& layer = layers.back();
-    const Index rows = (2 * layer.halo + 1) * (1 + layer.has_affine());
-    column_bytes += rows * round_up(layer.inputs, L) * sizeof(float);
-    pixel_cycles += layer.inputs * (layer.outputs / 4.0 + layer.stencil.count + 8) / (2 * L);
+  for (const Layer<Wide>* layer : layers) {
+    column_bytes += (2 * layer->filter.halo + 1) * round_up(layer->inputs, L) * sizeof(float);
+    pixel_cycles += layer->inputs * (layer->outputs / 4.0 + layer->taps + 8) / (2 * L);
   }
   const Index height = out.size[kRow];
   const Index width = out.size[kColumn];
@@ -261,19 +201,64 @@ void forward(int threads, const std::vector<BlockTensors>& blocks, const View& x
   const Index rows = out.size[kBatch] * strips * height;
   const Index parts =
       std::min<Index>(useful_threads(threads, pixel_cycles * rows * width / strips), rows);
-  parallel_parts(static_cast<int>(parts), rows, [&](int, Index row, Index end) {
+  // Two threads start at the ends of their share and work until they meet, so neither waits.
+  struct alignas(kCacheLine) Claims {
+    std::atomic<Index> count = 0;
+  };
+  std::vector<Claims> claims(ceil_div(parts, 2));
+  parallel_parts(static_cast<int>(parts), parts, [&](int part, Index, Index) {
+    const Index first = part / 2 * 2;
+    const Range share = {rows * first / parts, rows * std::min(first + 2, parts) / parts};
+    const Index step = part % 2 ? -1 : 1;
     Pipeline<Wide> pipeline(layers, x, pool, out);
-    while (row < end) {
+    Index begun = -1;
+    for (Index row = step > 0 ? share.begin : share.end - 1;
+         claims[part / 2].count.fetch_add(1, std::memory_order_relaxed) < share.size();
+         row += step) {
       const Index strip = row / height;
-      const Range own = range_of(row % height, end - row).within(height);
-      pipeline.run({strip / strips,
-                    {0, out.size[kChannel]},
-                    {0, 1},
-                    own,
-                    share_of(width, strip % strips, strips)});
-      row += own.size();
+      Box box = {strip / strips,
+                 {0, out.size[kChannel]},
+                 {0, 1},
+                 range_of(share.begin - strip * height, share.size()).within(height),
+                 share_of(width, strip % strips, strips)};
+      if (std::exchange(begun, strip) != strip) pipeline.begin(box, step);
+      box.rows = range_of(row % height, 1);
+      pipeline.make(box);
     }
   });
+}
+
+template <class Wide>
+void forward(int threads, const std::vector<BlockTensors>& blocks, const View& x, bool pool,
+             const View& out) {
+  std::deque<Layer<Wide>> held;
+  std::vector<const Layer<Wide>*> layers;
+  Index repeated_rows = 0;
+  for (const BlockTensors& block : blocks) {
+    std::apply([&](const auto&... parts) { held.emplace_back(threads, parts...); }, block);
+    repeated_rows += held.back().filter.halo * layers.size();
+    layers.push_back(&held.back());
+  }
+  const Index height = out.size[kRow];
+  const Index rows = out.size[kBatch] * height * layers.size();
+  if (2 * (threads - 1) * repeated_rows <= tuning::kMostRepeatedStageRows * rows ||
+      elements(out) * sizeof(float) > threads * tuning::kMostStageBytesPerThread)
+    return run_together(threads, layers, x, pool, out);
+  Scratch between[2];
+  View input = x;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    View result = out;
+    if (i + 1 < layers.size()) {
+      const Index pixel = round_up(layers[i]->outputs, L);
+      const Index row = out.size[kColumn] * pixel;
+      result = {between[i % 2].reserve<float>(out.size[kBatch] * height * row),
+                DType::kFloat32,
+                {out.size[kBatch], layers[i]->outputs, 1, height, out.size[kColumn]},
+                {height * row, 1, 0, row, pixel}};
+    }
+    run_together<Wide>(threads, {layers[i]}, input, pool && i == 0, result);
+    input = result;
+  }
 }
 
 }  // namespace

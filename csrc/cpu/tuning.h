@@ -124,6 +124,8 @@ constexpr Index kLeastPairedChannels = 3;
 // Fewer channels would leave its products too shallow. Estimated.
 constexpr Index kLeastQuadTaps = 4;
 constexpr Index kLeastQuadChannels = 12;
+// With more inputs, storing the sums before their pool costs little beside the products. Estimated.
+constexpr Index kMostStemChannels = 4;
 
 // ---- The block
 
@@ -140,11 +142,16 @@ constexpr Index kLeastBlockBackwardBandPixels = 384;
 // with fewer columns would be mostly halo. Estimated.
 constexpr Index kStageRingTiles = 2;
 constexpr Index kLeastStageColumns = 40;
+// A thread repeats rows of the earlier blocks at the edge of its share. Past this part of their
+// rows, the blocks run one after another over the whole image, if that stays in cache. Adjusted.
+constexpr double kMostRepeatedStageRows = 0.08;
+constexpr Index kMostStageBytesPerThread = 1 << 20;
 // Hidden values are made in pieces that stay in the first cache, if those have enough pixels to
-// amortise the weights, in multiples of the rows that a product keeps in registers. Adjusted.
+// amortise the weights, in multiples of the pixels that the filter and the product keep in
+// registers. Adjusted.
 constexpr Index kStagePieceBytes = 24 << 10;
 constexpr Index kLeastStagePiecePixels = 48;
-constexpr Index kStagePieceMultiple = 6;
+constexpr Index kStagePieceMultiple = 24;
 
 // ---- The mix of stored branches
 

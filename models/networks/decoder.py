@@ -7,16 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pdconv.extending import is_plain_conv, is_plain_norm, parameter_of
+from pdconv.extending import is_plain, is_plain_conv, is_plain_norm, parameter_of
+from pdconv.functional import spatial_gate, top_down
 
 from .steps import (
     SQUARE,
+    Affine,
     Composed,
     Conv,
     Shift,
     Step,
     Taps,
     are_biased_pointwise,
+    fused_convs,
     is_pointwise,
     resize,
 )
@@ -97,6 +100,9 @@ class CSAM(Composed):
 
     @staticmethod
     def run(steps: Sequence[Step], x: Tensor) -> Tensor:
+        convs = fused_convs(steps, x)
+        if convs and convs[1].bias is None and convs[1].weights[0].shape[0] == 1:
+            return spatial_gate(x, convs[0].weights[0], convs[0].bias, convs[1].weights[0])
         reduce, score = steps
         return score(reduce(x)).sigmoid()
 
@@ -158,6 +164,11 @@ class TopDownHead(Composed):
         steps: Sequence[Step], features: list[Tensor], gates: list[Tensor], size: Sequence[int]
     ) -> Tensor:
         *projections, shift = steps
+        convs = fused_convs(projections, features[0])
+        if convs and type(shift) is Affine and is_plain(shift, Affine.forward):
+            weights = [conv.weights[0] for conv in convs]
+            weights[-1] = weights[-1] * parameter_of(shift, "scale")
+            return top_down(features, gates, weights, parameter_of(shift, "shift").view(1), size)
         maps = [project(features[i]) * gates[i] for i, project in enumerate(projections)]
         total = shift(maps.pop())
         for finer in reversed(maps):

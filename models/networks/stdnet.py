@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from pdconv import Fused, STDC3d
 from pdconv.extending import is_plain_norm
+from pdconv.functional import gated_join
 
 from .attention import TemporalAttention
 from .backbone import Backbone
@@ -76,21 +77,38 @@ def stdm(branches: Sequence[str], time_padding: str) -> nn.Module:
     return nn.Sequential(*[Fused(layer, relu=True, residual=True) for layer in layers])
 
 
+class Join(nn.Module):
+    """Puts a coarser stage's gated features beside a finer one's."""
+
+    def __init__(self, fused: bool = False) -> None:
+        super().__init__()
+        self.fused = fused
+
+    def forward(self, finer: Tensor, coarser: Tensor, gate: Tensor) -> Tensor:
+        if self.fused and not isinstance(finer, fx.Proxy):
+            return gated_join(finer, coarser, gate)
+        return torch.cat([finer, resize(coarser * gate, finer.shape[2:])], 1)
+
+    def folded(self, fused: bool) -> nn.Module:
+        return self if fused == self.fused else Join(fused)
+
+
 class Stage(nn.Module):
     """One stage of the decoder. Returns its features and their gate."""
 
     def __init__(self, in_channels: int, coarsest: bool, mixer: nn.Module | None) -> None:
         super().__init__()
         self.project = Projection(in_channels, 2 * WIDTH if coarsest else WIDTH)
+        self.join = None if coarsest else Join()
         self.spatial = CDCM(2 * WIDTH, WIDTH, (1, 3, 5), norm=True)
         self.temporal = None if mixer is None else Temporal(mixer)
         self.merge = Projection(2 * WIDTH, WIDTH, relu=False, parts=2, repeated=mixer is None)
         self.csam = CSAM(WIDTH)
 
-    def forward(self, x: Tensor, coarser: Tensor | None, length: int) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, coarser: Sequence[Tensor], length: int) -> tuple[Tensor, Tensor]:
         x = self.project(x)
-        if coarser is not None:
-            x = torch.cat([x, resize(coarser, x.shape[2:])], 1)
+        if self.join is not None:
+            x = self.join(x, *coarser)
         parts = [self.spatial(x)]
         if self.temporal is not None:
             parts.append(self.temporal(x, length))
@@ -136,11 +154,10 @@ class STDNet(Network):
     def logits(self, x: Tensor) -> Tensor:
         length = x.shape[2]
         features = self.backbone(x.transpose(1, 2).flatten(0, 1))
-        coarser = None
-        for index in (3, 2, 1):
-            refined, gate = self.stages[index](features[index], coarser, length)
-            coarser = refined * gate
-        refined, gate = self.stages[0](features[0], coarser, length)
+        gated: Sequence[Tensor] = ()
+        for index in (3, 2, 1, 0):
+            gated = self.stages[index](features[index], gated, length)
+        refined, gate = gated
         return to_clips(self.head([refined], [gate], x.shape[3:]), length)
 
 

@@ -12,6 +12,7 @@ from pdconv.extending import (
     as_leaf,
     child_of,
     conv_settings,
+    is_plain,
     is_plain_conv,
     merge_norm,
     parameter_of,
@@ -65,7 +66,7 @@ class Frozen(nn.Module):
         self.steps = nn.ModuleList(steps)
 
     def forward(self, *inputs: Any) -> Tensor:
-        return self.run(list(self.steps), *inputs)
+        return self.run(list(child_of(self, "steps")), *inputs)
 
 
 class Taps:
@@ -167,7 +168,7 @@ class FusedConv(Countable):
     def use_int8(self) -> None:
         self.int8 = True
 
-    def _conv(self) -> Conv:
+    def conv(self) -> Conv:
         holder = child_of(self, "weights")
         refresh_weights(holder)
         weights = [parameter_of(holder, str(i)) for i in range(len(holder))]
@@ -176,10 +177,20 @@ class FusedConv(Countable):
     def forward(self, *inputs: Tensor, residual: Tensor | None = None) -> Tensor:
         if isinstance(inputs[0], fx.Proxy):
             return as_leaf(self, *inputs, residual=residual)
-        return self._conv()(*inputs, residual=residual)
+        return self.conv()(*inputs, residual=residual)
 
     def folded(self, fused: bool) -> nn.Module:
-        return self if fused else StockConv(self._conv())
+        return self if fused else StockConv(self.conv())
+
+
+def fused_convs(steps: Sequence[Step], x: Tensor) -> list[Conv] | None:
+    """What the steps do, if each is a `FusedConv` that need not be called on x."""
+    convs = []
+    for step in steps:
+        if type(step) is not FusedConv or not is_plain(step, FusedConv.forward):
+            return None
+        convs.append(step.conv())
+    return None if isinstance(x, fx.Proxy) else convs
 
 
 class StockConv(nn.Module):

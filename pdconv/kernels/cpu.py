@@ -24,7 +24,8 @@ _MOST_WEIGHTS = 1 << 20
 _LEAST_FAR_SPAN = 25
 _MOST_FAR_WEIGHTS = 100 << 10
 # Where only oneDNN multiplies in bf16, it is twice as fast on wide images as we are in fp32.
-_MOST_BF16_WEIGHTS = {"dense": 30 << 10, "pooled dense": 30 << 10, "block": 90 << 10}
+_MOST_DENSE_BF16_WEIGHTS = 30 << 10
+_MOST_BLOCK_BF16_WEIGHTS = 90 << 10
 _LEAST_WIDE_CHANNELS = 24
 # Winograd's saving makes up for that a while longer, though not for AMX.
 _MOST_WINOGRAD_BF16_WEIGHTS = 100 << 10
@@ -37,11 +38,13 @@ _MOST_SMALL_ELEMENTS = 8 << 10  # but not on an input so small that each call co
 # in fp32. In bf16 it was the slower at 32, and the faster at 96.
 _LEAST_CUBE_CHANNELS = 24
 _LEAST_BF16_CUBE_CHANNELS = 64
+_MOST_SMALL_CUBE_ELEMENTS = 100 << 10  # on fewer, starting it takes longer than it saves
 
 
 class CpuKernels(FrameByFrame):
     general_dense = True
     mixes = True
+    makes_maps = True
 
     def __init__(self, instruction_set: str) -> None:
         self.name = f"C++ ({instruction_set})"
@@ -71,26 +74,51 @@ class CpuKernels(FrameByFrame):
         return inputs == weight.shape[1] and self._entries["_suits_wide_winograd"](stencil, *sizes)
 
     def beats_vendor(self, operator: str, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
-        outputs, inputs = weight.shape[:2]
         if operator == "depthwise":
-            if len(stencil.taps) != 27 or x.stride(1) != 1 or weight.requires_grad:
-                return True
-            if x.dtype == torch.bfloat16 and self._vendor_has_bf16:
-                return outputs < _LEAST_BF16_CUBE_CHANNELS
-            return x.dtype != torch.float32 or outputs < _LEAST_CUBE_CHANNELS or x.requires_grad
-        if operator == "block" and max(outputs, inputs) <= _MOST_FEW_CHANNELS:
+            return self._depthwise_wins(x, weight, stencil)
+        if operator == "block":
+            return self._block_wins(x, weight, stencil)
+        if operator == "dense":
+            return self._dense_wins(x, weight, stencil)
+        return self._product_wins(x, weight, stencil, _MOST_DENSE_BF16_WEIGHTS)
+
+    def _depthwise_wins(self, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
+        if len(stencil.taps) != 27 or x.stride(1) != 1 or weight.requires_grad:
+            return True
+        if not torch.compiler.is_dynamo_compiling() and x.numel() <= _MOST_SMALL_CUBE_ELEMENTS:
+            return True
+        channels = weight.shape[0]
+        if x.dtype == torch.bfloat16 and self._vendor_has_bf16:
+            return channels < _LEAST_BF16_CUBE_CHANNELS
+        return x.dtype != torch.float32 or channels < _LEAST_CUBE_CHANNELS or x.requires_grad
+
+    def _block_wins(self, x: Tensor, pointwise: Tensor, stencil: Stencil) -> bool:
+        if max(pointwise.shape[0], pointwise.shape[1]) <= _MOST_FEW_CHANNELS:
             return not torch.compiler.is_dynamo_compiling() and x.numel() <= _MOST_SMALL_ELEMENTS
-        if operator == "dense" and self._suits_wide_winograd(x, weight, stencil):
+        return self._product_wins(x, pointwise, stencil, _MOST_BLOCK_BF16_WEIGHTS)
+
+    def _dense_wins(self, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
+        if self._suits_wide_winograd(x, weight, stencil):
             return not (self._vendor_has_amx and x.dtype == torch.bfloat16)
-        wide = inputs == x.shape[1] and min(outputs, inputs) >= _LEAST_WIDE_CHANNELS
-        wide = wide and not (stencil.span > _MOST_UNDILATED_SPAN and weight.requires_grad)
-        if not (wide and self._only_vendor_has_bf16 and x.dtype == torch.bfloat16 and x.dim() == 4):
-            far = stencil.span >= _LEAST_FAR_SPAN
-            return weight.numel() <= (_MOST_FAR_WEIGHTS if far else _MOST_WEIGHTS)
-        may_save = operator == "dense" and not self._vendor_has_amx
-        if may_save and _suits_winograd(self._module_name, stencil.text, inputs, outputs):
+        may_save = self._meets_vendor_bf16(x, weight, stencil) and not self._vendor_has_amx
+        if may_save and self.suits_winograd(stencil, weight.shape[1], weight.shape[0]):
             return weight.numel() <= _MOST_WINOGRAD_BF16_WEIGHTS
-        return weight.numel() <= _MOST_BF16_WEIGHTS[operator]
+        return self._product_wins(x, weight, stencil, _MOST_DENSE_BF16_WEIGHTS)
+
+    def _product_wins(self, x: Tensor, weight: Tensor, stencil: Stencil, most_bf16: int) -> bool:
+        if self._meets_vendor_bf16(x, weight, stencil):
+            return weight.numel() <= most_bf16
+        far = stencil.span >= _LEAST_FAR_SPAN
+        return weight.numel() <= (_MOST_FAR_WEIGHTS if far else _MOST_WEIGHTS)
+
+    def _meets_vendor_bf16(self, x: Tensor, weight: Tensor, stencil: Stencil) -> bool:
+        """Whether oneDNN would multiply in bf16, at its full speed, where we cannot."""
+        if not self._only_vendor_has_bf16 or x.dtype != torch.bfloat16 or x.dim() != 4:
+            return False
+        if stencil.span > _MOST_UNDILATED_SPAN and weight.requires_grad:
+            return False
+        outputs, inputs = weight.shape[:2]
+        return inputs == x.shape[1] and min(outputs, inputs) >= _LEAST_WIDE_CHANNELS
 
 
 @at_compile_time

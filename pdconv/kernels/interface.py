@@ -106,6 +106,8 @@ class Kernels:
     multiplies_int8 = False
     # Whether it has `mix_forward` and `mix_backward`.
     mixes = False
+    # Whether it has `gate_forward`, `top_down_forward` and `join_forward`.
+    makes_maps = False
 
     def run(self, entry: str, arguments: tuple[Any, ...]) -> str:
         raise NotImplementedError
@@ -271,6 +273,22 @@ class Kernels:
 
         Each pixel's hidden values, and each row of `pointwise`, are scaled to 8-bit integers.
         """
+
+    @entry_point
+    def gate_forward(
+        self, x: Tensor, squeeze: Tensor, squeeze_bias: Maybe, score: Tensor, out: Tensor
+    ) -> None:
+        """out = sigmoid(3x3(1x1(relu(x)) + squeeze_bias)), with weights (S, C, 1) and (1, S, 9)."""
+
+    @entry_point
+    def top_down_forward(
+        self, levels: Sequence[tuple[Tensor, ...]], shift: Tensor, out: Tensor
+    ) -> None:
+        """`functional.top_down`, with each level's features, gate and weight."""
+
+    @entry_point
+    def join_forward(self, finer: Tensor, coarser: Tensor, gate: Tensor, out: Tensor) -> None:
+        """`out` has the channels of `finer`, and then those of coarser * gate at its size."""
 
     @entry_point
     def block_backward(

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import pdconv
+from pdconv import models
 from pdconv.kernels import REGISTRY
 from pdconv.kernels.cpu import instruction_sets
 from pdconv.ops.dense import Neighbours
@@ -90,6 +91,7 @@ DEFORMABLE = {"sampled product": "grouped", "sampled sum": "depthwise"}
 BIAS_ALONE, PLAIN_NORM = "channel sums", "scale and shift"
 BF16, INT8 = "bf16 products", "8-bit products"
 WINNERS = "winners alone"
+STEM, MAPS = "bf16 products, pooled in registers", "rows of maps"
 # Odd channels and rows leave a pair half empty.
 PAIRED = {
     "block": ("block", block()),
@@ -109,7 +111,7 @@ def taken(request, monkeypatch):
 def test_every_named_path_has_a_case():
     header = (Path(__file__).parents[2] / "csrc/cpu/paths.h").read_text()
     covered = {case[1] for case in LAYERS} | {*DEFORMABLE, BIAS_ALONE, PLAIN_NORM, BF16, INT8}
-    covered |= {WINNERS, SHARED_PLANES}
+    covered |= {WINNERS, SHARED_PLANES, STEM, MAPS}
     assert covered == set(re.findall(r'Path \w+ =\s+"(.+)"', header))
 
 
@@ -140,6 +142,20 @@ def test_folded_layers_multiply_in_8_bits_where_the_processor_can(taken, operato
     y = pdconv.fold(layer, fused=True, int8=True)(x)
     assert (y - layer(x)).norm() < 0.04 * y.norm()
     assert (INT8 in taken[f"{operator}_forward"]) == REGISTRY["cpu"].multiplies_int8
+
+
+def test_a_folded_stem_pools_in_registers_where_the_processor_has_pairs(taken):
+    layer, x = randomised(pdconv.Fused(dense(3, 19)(), pool=True)), torch.randn(2, 3, 9, 35)
+    y = pdconv.fold(layer, fused=True, int8=True)(x)
+    assert (y - layer(x)).norm() < 0.02 * y.norm()
+    assert (STEM in taken["narrow_dense_forward"]) == REGISTRY["cpu"].multiplies_bf16
+
+
+@torch.no_grad()
+def test_a_folded_decoder_makes_its_maps_in_rows(taken):
+    network, x = models.create("stdnet").eval(), torch.randn(1, 3, 2, 19, 35)
+    torch.testing.assert_close(pdconv.fold(network, fused=True)(x), network(x))
+    assert taken["gate_forward"] == taken["top_down_forward"] == taken["join_forward"] == {MAPS}
 
 
 # With four lanes, the matrix product wins.

@@ -223,7 +223,9 @@ def count_calls(kernels, monkeypatch):
         "block_backward",
     }
     calls = Counter({name: 0 for name in bound if hasattr(type(kernels), name) and name[0] != "_"})
-    del calls["stage_forward"], calls["narrow_dense_forward"]  # test_cpu_inference.py fuzzes these
+    # test_cpu_inference.py fuzzes these.
+    for name in ("stage", "narrow_dense", "gate", "top_down", "join"):
+        calls.pop(f"{name}_forward", None)
     run = kernels.run
 
     def counted(entry, arguments):

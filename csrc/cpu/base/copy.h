@@ -101,6 +101,12 @@ void copy_block(const Block<From>& from, const Block<To>& to, Index pixels, Inde
   } else if (from_adjacent && to_pixel == 1 && channels <= from_pixel &&
              from_pixel <= tuning::kMostShuffledChannels) {
     shuffle_runs<true>(source, target, from_pixel, to_channel, pixels, channels);
+  } else if (to_pixel == 1 && from_channel != 1 && from_pixel > 1 &&
+             from_pixel <= tuning::kMostShuffledChannels) {
+    // Every so many columns of each plane, as a stride reads them.
+    for (Index c = 0; c < channels; ++c)
+      shuffle_runs<true>(source + c * from_channel, target + c * to_channel, from_pixel, 0, pixels,
+                         1);
   } else if (from_pixel == 1 && to_channel == 1 && channels == to_pixel &&
              to_pixel <= tuning::kMostShuffledChannels) {
     shuffle_runs<false>(source, target, to_pixel, from_channel, pixels, channels);

@@ -103,7 +103,9 @@ PDCONV_INLINE void multiply_in_registers(const Product<R, Operand>& p, Index row
     }
   };
   if constexpr (kIsScaled<Operand>) {
-    const Operand* row_scales = p.a + row * a_row + depth * a_depth;
+    const Operand* row_scales = p.a_scale ? reinterpret_cast<const Operand*>(p.a_scale)
+                                          : p.a + row * a_row + depth * a_depth;
+    const Index scale_row = p.a_scale ? 0 : a_row;
     PDCONV_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       const Vec<R> scales = load_vector(p.b + depth * b_depth + column, v);
@@ -111,7 +113,7 @@ PDCONV_INLINE void multiply_in_registers(const Product<R, Operand>& p, Index row
       PDCONV_UNROLL
       for (int r = 0; r < Rows; ++r) {
         const Vec<R> total = __builtin_convertvector((Mask<R>)sum[r][v], Vec<R>);
-        sum[r][v] = total * scales * broadcast<R>(row_scales + r * a_row) + bias;
+        sum[r][v] = total * scales * broadcast<R>(row_scales + r * scale_row) + bias;
       }
     }
   }
@@ -119,21 +121,30 @@ PDCONV_INLINE void multiply_in_registers(const Product<R, Operand>& p, Index row
   if (p.relu) {
     for_each_sum([](Vec<R>& value, int, int) PDCONV_INLINE_LAMBDA { value = relu(value); });
   }
-  const auto combine = [&](const R* other, Index other_row, auto&& with) PDCONV_INLINE_LAMBDA {
+  const auto combine = [&](const auto* other, Index other_row, auto&& with) PDCONV_INLINE_LAMBDA {
     other += row * other_row + column;
     for_each_sum([&](Vec<R>& value, int r, int v) PDCONV_INLINE_LAMBDA {
-      const R* source = other + r * other_row + v * L;
+      const auto* source = other + r * other_row + v * L;
       value = with(value, v == Vectors - 1 ? load(source, last) : load(source));
     });
   };
-  if (p.addend) combine(p.addend, p.addend_row, [](Vec<R> a, Vec<R> b) { return a + b; });
+  const auto add = [](Vec<R> a, Vec<R> b) { return a + b; };
+  const auto write = [&](auto* c) PDCONV_INLINE_LAMBDA {
+    const Index c_row = p.c_row;
+    c += row * c_row + column;
+    for_each_sum([&](Vec<R>& value, int r, int v) PDCONV_INLINE_LAMBDA {
+      store_sum<Operand>(c + r * c_row + v * L, value, v == Vectors - 1 ? last : L);
+    });
+  };
+  if (p.addend) combine(p.addend, p.addend_row, add);
+  if constexpr (kIsNarrow<Operand>) {
+    if (p.rounded_addend) combine(p.rounded_addend, p.addend_row, add);
+  }
   if (p.gate) combine(p.gate, p.gate_row, [](Vec<R> a, Vec<R> b) { return relu_gradient(a, b); });
-  const Index c_row = p.c_row;
-  R* c = p.c + row * c_row + column;
-  for_each_sum([&](Vec<R>& value, int r, int v) PDCONV_INLINE_LAMBDA {
-    R* target = c + r * c_row + v * L;
-    v == Vectors - 1 ? store(target, value, last) : store(target, value);
-  });
+  if constexpr (kIsNarrow<Operand>) {
+    if (p.rounded_c) return write(p.rounded_c);
+  }
+  write(p.c);
 }
 
 template <class R, class Operand, int Rows, int Vectors, bool Shared>

@@ -14,7 +14,7 @@ struct Term {
 // C = relu?(bias + sum over terms of A[term.a:] B[term.b:]) + addend, with A rows x depth and B
 // depth x columns. Terms are how a convolution's taps, or a tile's rows, join one product.
 // Narrow operands count their depth and strides in words. Quads take the scales that follow
-// A and B themselves, whatever the terms.
+// B and A themselves, whatever the terms.
 template <class R, class Operand = R>
 struct Product {
   Index rows = 0;
@@ -33,6 +33,11 @@ struct Product {
   Index addend_row = 0;
   const R* gate = nullptr;  // a ReLU's output: C becomes zero where this is
   Index gate_row = 0;
+  // Only narrow operands take these: a scale that all of A's rows share, and a C and an addend in
+  // bf16 in place of the others.
+  const R* a_scale = nullptr;
+  BFloat16* rounded_c = nullptr;
+  const BFloat16* rounded_addend = nullptr;
   const Term* terms = &kOneTerm;
   Index term_count = 1;
   // Repeats it all, this far on in A, in B, and in C with its bias, addend and gate.
@@ -56,6 +61,8 @@ struct Product {
     p.bias = moved(bias);
     p.addend = moved(addend);
     p.gate = moved(gate);
+    p.rounded_c = moved(rounded_c);
+    p.rounded_addend = moved(rounded_addend);
     return p;
   }
 

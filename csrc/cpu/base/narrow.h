@@ -11,8 +11,9 @@ namespace pdconv::cpu {
 struct Pair {
   uint32_t bits;
 };
-// Four 8-bit integers: unsigned on the left of a product, and signed on the right. Each row on the
-// left, and each column on the right, ends in a word that is its fp32 scale.
+// Four 8-bit integers: unsigned on the left of a product, and signed on the right. Each column on
+// the right ends in a word that is its fp32 scale. So does each row on the left, unless all share
+// one.
 struct Quad {
   uint32_t bits;
 };
@@ -51,6 +52,13 @@ constexpr float kLargestRightByte = 126;
 constexpr Index kMostQuadValues = 1 << 16;
 
 using Words = detail::Words;
+
+// Magnitudes order as their bits do, and a NaN's come last, so it reaches the scale.
+constexpr uint32_t kMagnitudeBits = 0x7fffffff;
+// The least that a largest magnitude counts as, so that dividing by it cannot overflow.
+constexpr uint32_t kLeastMagnitude = 0x0d800000;  // 2^-100
+
+PDCONV_INLINE Words larger(Words a, Words b) { return a > b ? a : b; }
 
 // An instruction on three vector registers, by its encoding. The assembler refuses these by name
 // unless the whole file is built for processors that have them.
@@ -96,6 +104,20 @@ PDCONV_INLINE Words pair_neighbours(Vec<float> low, Vec<float> high) {
   return pairs;
 }
 
+// Writes `count` lanes of a product's sums. A processor that multiplies pairs rounds them quicker.
+template <class Operand, class T>
+PDCONV_INLINE void store_sum(T* target, Vec<RealOf<T>> sums, int count) {
+#if PDCONV_MASK_REGISTERS
+  if constexpr (std::is_same_v<Operand, Pair> && std::is_same_v<T, BFloat16>) {
+    __m256i rounded;
+    asm("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(sums));
+    return _mm256_mask_storeu_epi16(target, (1u << count) - 1, rounded);
+  }
+#endif
+  __builtin_constant_p(count) && count == kLanes<RealOf<T>> ? store(target, sums)
+                                                            : store(target, sums, count);
+}
+
 // Pairs of the same lane of both.
 PDCONV_INLINE Words pair_lanes(Vec<float> first, Vec<float> second) {
 #ifdef __AVX512F__
@@ -133,7 +155,7 @@ PDCONV_INLINE Words quad_neighbours(const Words (&bytes)[4]) {
                           _mm256_packus_epi32((__m256i)bytes[2], (__m256i)bytes[3]));
   return (Words)_mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 #else
-  VectorOf<uint32_t, 4 * kLanes<float> >::type all;
+  VectorOf<uint32_t, 4 * kLanes<float>>::type all;
   std::memcpy(&all, bytes, sizeof all);
   return (Words) __builtin_convertvector(all, VectorOf<uint8_t, kVectorBytes>::type);
 #endif

@@ -9,10 +9,8 @@ namespace {
 constexpr int L = kLanes<float>;
 using V = Vec<float>;
 
-// Magnitudes order as their bits do, and a NaN's come last, so it reaches the scale.
 PDCONV_INLINE Words larger_magnitude(Words largest, V values) {
-  const Words bits = (Words)values & 0x7fffffff;
-  return bits > largest ? bits : largest;
+  return larger(largest, (Words)values & kMagnitudeBits);
 }
 
 template <int Count = L>
@@ -26,8 +24,6 @@ PDCONV_INLINE uint32_t largest_lane(typename VectorOf<uint32_t, Count>::type v) 
   }
 }
 
-// The least that a largest magnitude counts as, so that dividing by it cannot overflow.
-constexpr uint32_t kLeastMagnitude = 0x0d800000;  // 2^-100
 constexpr uint32_t kInfinityBits = 0x7f800000;
 
 // `values` are one vector of columns, as (row, matrix). They go to `column` of each matrix.
@@ -106,20 +102,29 @@ class ChannelReader {
   int lanes_[Count];
 };
 
-template <class Reader, class T>
-PDCONV_INLINE void store_quads(const Reader& reader, const T* pixel, V factor, V zero,
-                               Quad* target) {
-  reader.read(pixel, [&](Index c, const V(&values)[4]) PDCONV_INLINE_LAMBDA {
-    Words bytes[4];
-    PDCONV_UNROLL
-    for (int i = 0; i < 4; ++i) bytes[i] = nearest_bytes(values[i] * factor + zero);
-    store_words(target + c / 4, quad_neighbours(bytes));
-  });
+// Pixels that have no gaps, in the tensor or in whole words, are one long pixel.
+void join_pixels(Index step, Index values_per_word, Index& pixels, Index& channels) {
+  if (step == channels && channels % values_per_word == 0) channels *= std::exchange(pixels, 1);
 }
 
-// Both write up to a vector past the last pixel.
+// Whether a bf16 tensor's own words are the pairs of its channels.
+bool holds_pairs(const View& view, Range channels) {
+  Index odd = reinterpret_cast<Index>(view.data) / sizeof(BFloat16) | channels.begin | channels.end;
+  for (Axis axis : {kBatch, kTime, kRow, kColumn}) odd |= view.stride[axis];
+  return view.dtype == DType::kBFloat16 && view.stride[kChannel] == 1 && odd % 2 == 0;
+}
+
+// As integers, a negative NaN's bits lie above those of minus infinity, and so it passes.
+PDCONV_INLINE V relu_of_pairs(V pairs) {
+  using Halves = VectorOf<int16_t, 2 * L>::type;
+  constexpr int16_t kMinusInfinity = -0x80;
+  return (V)((Halves)pairs > kMinusInfinity ? (Halves)pairs : Halves{});
+}
+
+// These write up to a vector past the last pixel.
 template <bool Relu, class T>
 void narrow_pixels(const T* source, Index step, Index pixels, Index channels, Pair* target) {
+  join_pixels(step, 2, pixels, channels);
   const ChannelReader<2, Relu> reader(channels);
   for (; pixels > 0; --pixels, source += step, target += operands_for<Pair>(channels)) {
     reader.read(source, [&](Index c, const V(&values)[2]) PDCONV_INLINE_LAMBDA {
@@ -128,30 +133,29 @@ void narrow_pixels(const T* source, Index step, Index pixels, Index channels, Pa
   }
 }
 
+template <bool Relu>
+void copy_pairs(const float* source, Index step, Index pixels, Index words, Pair* target) {
+  join_pixels(step, 1, pixels, words);
+  const ChannelReader<1, false> reader(words);
+  for (; pixels > 0; --pixels, source += step, target += words) {
+    reader.read(source, [&](Index c, const V(&pairs)[1]) PDCONV_INLINE_LAMBDA {
+      store_words(target + c, (Words)(Relu ? relu_of_pairs(pairs[0]) : pairs[0]));
+    });
+  }
+}
+
 template <bool Relu, class T>
-void narrow_pixels(const T* source, Index step, Index pixels, Index channels, Quad* target) {
+void narrow_pixels(const T* source, Index step, Index pixels, Index channels, V factor, V zero,
+                   Quad* target) {
+  join_pixels(step, 4, pixels, channels);
   const ChannelReader<4, Relu> reader(channels);
-  const Index pitch = operands_for<Quad>(channels);
-  // A few pixels at a time, so that no pixel waits for its own scale.
-  for (; pixels > 0; pixels -= L) {
-    const int count = static_cast<int>(std::min<Index>(L, pixels));
-    uint32_t tops[L] = {};
-    for (int p = 0; p < count; ++p) {
-      Words largest = Words{} + kLeastMagnitude;
-      reader.read(source + p * step, [&](Index, const V(&values)[4]) PDCONV_INLINE_LAMBDA {
-        PDCONV_UNROLL
-        for (const V& value : values) largest = larger_magnitude(largest, value);
-      });
-      tops[p] = largest_lane(largest);
-    }
-    V scales;
-    std::memcpy(&scales, tops, sizeof scales);
-    float factors[L];
-    store(factors, kLargestLeftByte / scales);
-    for (int p = 0; p < count; ++p, source += step, target += pitch) {
-      store_quads(reader, source, splat(factors[p]), -V{}, target);
-      target[pitch - 1].bits = tops[p];
-    }
+  for (; pixels > 0; --pixels, source += step, target += ceil_div(channels, 4)) {
+    reader.read(source, [&](Index c, const V(&values)[4]) PDCONV_INLINE_LAMBDA {
+      Words bytes[4];
+      PDCONV_UNROLL
+      for (int i = 0; i < 4; ++i) bytes[i] = nearest_bytes(values[i] * factor + zero);
+      store_words(target + c / 4, quad_neighbours(bytes));
+    });
   }
 }
 
@@ -192,15 +196,18 @@ void fill_rows(const View& view, const Prologue<float>& prologue, const Tile<Ope
   });
 }
 
-// Both return the offset that they added to the values.
-[[maybe_unused]] float narrow_box(const View& view, const Prologue<float>& prologue,
-                                  const Tile<Pair>& words) {
+[[maybe_unused]] Rounding narrow_box(const View& view, const Prologue<float>& prologue,
+                                     const Tile<Pair>& words) {
+  const Index step = view.stride[kColumn];
+  const bool paired = holds_pairs(view, words.box.channels);
   const auto narrow = [&](auto* source, Index pixels, auto relu, Pair* target) {
-    narrow_pixels<relu>(source, view.stride[kColumn], pixels, words.box.channels.size(), target);
+    paired ? copy_pairs<relu>(reinterpret_cast<const float*>(source), step / 2, pixels, words.pixel,
+                              target)
+           : narrow_pixels<relu>(source, step, pixels, words.box.channels.size(), target);
   };
   fill_rows(view, prologue, words, narrow,
             [](Pair* first, Pair* end) { std::fill(first, end, Pair{}); });
-  return 0;
+  return {};
 }
 
 // The least and the greatest of zero and a box's values. The greatest is NaN if any is not finite.
@@ -211,17 +218,21 @@ void fill_rows(const View& view, const Prologue<float>& prologue, const Tile<Ope
   V high = {};
   Words largest = {};
   for_each_row(view, box, columns, prologue, [&](const Box&, auto* source, auto relu) {
-    const ChannelReader<2, relu> reader(box.channels.size());
+    if (!source) return;
+    Index pixels = columns.size();
+    Index channels = box.channels.size();
+    join_pixels(view.stride[kColumn], 1, pixels, channels);
+    const ChannelReader<4, relu> reader(channels);
     V row_low = low;
     V row_high = high;
     Words row_largest = largest;
-    for (Index x = source ? columns.size() : 0; x > 0; --x, source += view.stride[kColumn]) {
-      reader.read(source, [&](Index, const V(&values)[2]) PDCONV_INLINE_LAMBDA {
-        const V less = values[0] < values[1] ? values[0] : values[1];
-        const V more = values[0] > values[1] ? values[0] : values[1];
-        row_low = less < row_low ? less : row_low;
-        row_high = more > row_high ? more : row_high;
-        row_largest = larger_magnitude(row_largest, values[0] + values[1]);
+    for (; pixels > 0; --pixels, source += view.stride[kColumn]) {
+      reader.read(source, [&](Index, const V(&v)[4]) PDCONV_INLINE_LAMBDA {
+        const auto less = [](V a, V b) { return a < b ? a : b; };
+        const auto more = [](V a, V b) { return a > b ? a : b; };
+        row_low = less(less(less(v[0], v[1]), less(v[2], v[3])), row_low);
+        row_high = more(more(more(v[0], v[1]), more(v[2], v[3])), row_high);
+        row_largest = larger_magnitude(row_largest, (v[0] + v[1]) + (v[2] + v[3]));
       });
     }
     low = row_low;
@@ -236,28 +247,20 @@ void fill_rows(const View& view, const Prologue<float>& prologue, const Tile<Ope
   return found;
 }
 
-[[maybe_unused]] float narrow_box(const View& view, const Prologue<float>& prologue,
-                                  const Tile<Quad>& words) {
+[[maybe_unused]] Rounding narrow_box(const View& view, const Prologue<float>& prologue,
+                                     const Tile<Quad>& words) {
   const auto [low, high] = extremes(view, words.box, prologue);
   // A step is spared, so that zero can have a byte of its own.
   const float factor = (kLargestLeftByte - 1) / (high - low + 0x1p-100f);
   const float zero = std::ceil(-low * factor);
-  const Quad scale = {((Words)splat(kLargestLeftByte / factor))[0]};
   const Quad zeros = {nearest_bytes(splat(zero))[0] * 0x01010101};
-  const Index pitch = words.pixel;
   const auto narrow = [&](auto* source, Index pixels, auto relu, Quad* target) {
-    const ChannelReader<4, relu> reader(words.box.channels.size());
-    const Index step = view.stride[kColumn];
-    const V factors = splat(factor);
-    const V shifts = splat(zero);
-    for (; pixels > 0; --pixels, source += step, target += pitch)
-      store_quads(reader, source, factors, shifts, target);
+    narrow_pixels<relu>(source, view.stride[kColumn], pixels, words.box.channels.size(),
+                        splat(factor), splat(zero), target);
   };
   fill_rows(view, prologue, words, narrow,
             [&](Quad* first, Quad* end) { std::fill(first, end, zeros); });
-  // A product over taps reads its scales from the first row.
-  for (Index i = pitch - 1; i < words.row; i += pitch) words.data[i] = scale;
-  return zero / factor;
+  return {kLargestLeftByte / factor, zero / factor};
 }
 
 }  // namespace
@@ -279,6 +282,15 @@ NarrowMatrices<Operand>::NarrowMatrices(const View& parameter, int row_axis, int
     for (Index v = begin; v < end; ++v) {
       const Range columns = range_of(v * L, L).within(this->columns());
       const Tile<float> tile = scratch.tile<float>({0, columns, {0, 1}, {0, rows}, {0, depth}}, L);
+      // Read across its rows, a weight outruns the processor's own prefetching.
+      const Index column = image.stride[kChannel];
+      if (column == rows * depth) {
+        const Range ahead =
+            Range{(v + (v > begin)) * L, std::min(v + 2, end) * L}.within(this->columns());
+        for (Index i = ahead.begin * column; i < ahead.end * column;
+             i += kCacheLine / sizeof(float))
+          prefetch(image.at<float>(), i);
+      }
       load_inside(image, tile);
       pack(tile.data, rows, depth, *this, v * L);
     }
@@ -287,7 +299,7 @@ NarrowMatrices<Operand>::NarrowMatrices(const View& parameter, int row_axis, int
 
 template <class R, class Operand>
 Tile<Operand> Operands<R, Operand>::reserve(const Box& box) {
-  return words_.tile<Operand>(box, operands_for<Operand>(box.channels.size()));
+  return words_.tile<Operand>(box, operands_for<Operand>(box.channels.size()) - kIsScaled<Operand>);
 }
 
 template <class R, class Operand>
@@ -307,9 +319,16 @@ Tile<Operand> Operands<R, Operand>::over_channels(const Tile<R>& tile, const Box
 template <class R, class Operand>
 Tile<Operand> Operands<R, Operand>::over_channels(const View& view, const Box& box,
                                                   const Prologue<R>& prologue) {
+  if constexpr (!kIsScaled<Operand>) {
+    const bool as_stored = !prologue.relu && box.within(view).pixels() == box.pixels();
+    if (as_stored && !box.empty() && holds_pairs(view, box.channels)) {
+      const Tile<BFloat16> own = bf16_in_place(view, box);
+      return {reinterpret_cast<Operand*>(own.data), own.frame / 2, own.row / 2, own.pixel / 2, box};
+    }
+  }
   Tile<Operand> words = reserve(box);
   if (view.stride[kChannel] == 1) {
-    offset_ = narrow_box(view, prologue, words);
+    rounding_ = narrow_box(view, prologue, words);
     return words;
   }
   const Tile<R> tile = values_.packed_tile<R>(box);
@@ -324,7 +343,7 @@ Tile<Operand> Operands<R, Operand>::over_channels(const View& view, const Box& b
                {0, copy.size[kTime]},
                {0, copy.size[kRow]},
                {0, copy.size[kColumn]}};
-  offset_ = narrow_box(copy, {}, words);
+  rounding_ = narrow_box(copy, {}, words);
   words.box = box;
   return words;
 }
@@ -335,7 +354,7 @@ const R* Operands<R, Operand>::bias_for(const Matrices<Operand>& weights, const 
       reinterpret_cast<const R*>(weights.row(weights.rows() - 1) + weights.matrix_size());
   R* const result = bias_.reserve<R>(weights.pitch());
   for (Index c = 0; c < weights.columns(); c += L)
-    store(result + c, (bias ? load(bias + c) : V{}) - offset_ * load(totals + c));
+    store(result + c, (bias ? load(bias + c) : V{}) - rounding_.offset * load(totals + c));
   return result;
 }
 
@@ -381,7 +400,6 @@ template class Operands<float, Pair>;
 #endif
 #if PDCONV_QUADS
 template class NarrowMatrices<Quad>;
-template Tile<Quad> Operands<float, Quad>::over_channels(const Tile<float>&, const Box&);
 template Tile<Quad> Operands<float, Quad>::over_channels(const View&, const Box&,
                                                          const Prologue<float>&);
 template const float* Operands<float, Quad>::bias_for(const Matrices<Quad>&, const float*);

@@ -4,6 +4,7 @@
 
 #include "cpu/base/matrices.h"
 #include "cpu/base/narrow.h"
+#include "cpu/base/tile_access.h"
 
 namespace pdconv::cpu {
 
@@ -25,16 +26,30 @@ inline bool suits_pairs(Index channels, Index groups) {
   return channels >= tuning::kLeastPairedChannels && (groups == 1 || channels % 2 == 0);
 }
 
+// A box of an interleaved bf16 tensor, in its own memory. It is absent for any other.
+inline Tile<BFloat16> bf16_in_place(const View& view, const Box& box) {
+  if (!view || view.dtype != DType::kBFloat16 || view.stride[kChannel] != 1) return {};
+  return uncopied_tile<BFloat16>(view, box, VectorAxis::kChannels);
+}
+
+// How a tile became quads: what the largest byte stands for, once the offset was added.
+struct Rounding {
+  float scale = 0;
+  float offset = 0;
+};
+
 // A thread's memory for one operand. Each call replaces what the last one returned.
 template <class R, class Operand>
 class Operands {
  public:
-  // Part of a tile, for a product over channels. Quads take no negative value.
+  // Part of a tile, for a product of pairs over channels.
   Tile<Operand> over_channels(const Tile<R>& tile, const Box& box);
 
-  // The same from a tensor, with a border of zeros. The prologue has no affine. Quads then take
-  // any sign and share one scale, so that taps can be summed, but need `bias_for`.
+  // The same from a tensor, with a border of zeros. The prologue has no affine. Quads share one
+  // `scale`, so that taps can be summed, and need `bias_for`.
   Tile<Operand> over_channels(const View& view, const Box& box, const Prologue<R>& prologue);
+
+  const R* scale() const { return &rounding_.scale; }
 
   // `bias`, less what `weights` of several taps make of the byte that stands for zero.
   const R* bias_for(const Matrices<Operand>& weights, const R* bias);
@@ -50,7 +65,7 @@ class Operands {
   Tile<Operand> reserve(const Box& box);
 
   Scratch words_, values_, bias_;
-  R offset_ = 0;  // that was added to the values
+  Rounding rounding_;
 };
 
 template <class R>

@@ -61,10 +61,11 @@ PDCONV_INLINE Mask<R> load_bytes(const uint8_t* source, Index stride, int count)
 }
 
 // The four values of a vector's worth of windows, which follow each other along `Along`.
-template <class R, VectorAxis Along>
+template <class T, VectorAxis Along>
 struct Windows {
+  using R = RealOf<T>;
   static constexpr int L = kLanes<R>;
-  R* corner;
+  T* corner;
   Index row, pixel;
   int count;
 
@@ -88,7 +89,7 @@ struct Windows {
     }
   }
 
-  PDCONV_INLINE R* place(int y, int half) const {
+  PDCONV_INLINE T* place(int y, int half) const {
     return corner + y * row + half * (Along == VectorAxis::kColumns ? L : pixel);
   }
   PDCONV_INLINE int lanes(int half) const {
@@ -97,8 +98,8 @@ struct Windows {
 };
 
 // Calls `body(windows, the pooled values' place, the winners', their stride)` for each vector.
-template <VectorAxis Along, class R, class Body>
-PDCONV_INLINE void for_each_window(const Tile<R> large, const Tile<R> small, const View& winners,
+template <VectorAxis Along, class T, class R, class Body>
+PDCONV_INLINE void for_each_window(const Tile<T> large, const Tile<R> small, const View& winners,
                                    Body&& body) {
   constexpr bool kPlanar = Along == VectorAxis::kColumns;
   const Box& box = small.box;
@@ -107,11 +108,11 @@ PDCONV_INLINE void for_each_window(const Tile<R> large, const Tile<R> small, con
   const Index along = winners.stride[kPlanar ? kColumn : kChannel];
   const Index across = winners.stride[kPlanar ? kChannel : kColumn];
   for (Index y = box.rows.begin; y < box.rows.end; ++y) {
-    R* corner = large.at(0, 2 * y, 2 * box.columns.begin);
+    T* corner = large.at(0, 2 * y, 2 * box.columns.begin);
     R* value = small.at(0, y, box.columns.begin);
     uint8_t* winner = winners.at<uint8_t>(box.n, box.channels.begin, 0, y, box.columns.begin);
     const auto visit = [&](Index i, int lanes) PDCONV_INLINE_LAMBDA {
-      const Windows<R, Along> windows{corner + (kPlanar ? 2 * i : i), large.row, large.pixel,
+      const Windows<T, Along> windows{corner + (kPlanar ? 2 * i : i), large.row, large.pixel,
                                       lanes};
       body(windows, value + i, winner + i * along, along);
     };
@@ -126,8 +127,8 @@ PDCONV_INLINE void for_each_window(const Tile<R> large, const Tile<R> small, con
   }
 }
 
-template <class R, class Body>
-PDCONV_INLINE void for_each_window(const Tile<R>& large, const Tile<R>& small, const View& winners,
+template <class T, class R, class Body>
+PDCONV_INLINE void for_each_window(const Tile<T>& large, const Tile<R>& small, const View& winners,
                                    Body&& body) {
   large.vector_axis == VectorAxis::kColumns
       ? for_each_window<VectorAxis::kColumns>(large, small, winners, body)
@@ -136,8 +137,8 @@ PDCONV_INLINE void for_each_window(const Tile<R>& large, const Tile<R>& small, c
 
 }  // namespace
 
-template <class R>
-void pool_tile(const Tile<R>& in, const Tile<R>& out, const View& winners) {
+template <class T, class R>
+void pool_tile(const Tile<T>& in, const Tile<R>& out, const View& winners) {
   const auto pick = [](const auto& windows, R* value, uint8_t* winner, Index stride)
                         PDCONV_INLINE_LAMBDA {
                           Vec<R> values[4];
@@ -158,8 +159,7 @@ void pool_tile(const Tile<R>& in, const Tile<R>& out, const View& winners) {
   const auto largest = [](const auto& windows, R* value, uint8_t*, Index) PDCONV_INLINE_LAMBDA {
     Vec<R> values[4];
     windows.read(values);
-    const auto larger = [](Vec<R> a, Vec<R> b) { return a != a ? a : a > b ? a : b; };
-    store(value, larger(larger(values[0], values[1]), larger(values[2], values[3])), windows.count);
+    store(value, window_maximum(values[0], values[1], values[2], values[3]), windows.count);
   };
   winners ? for_each_window(in, out, winners, pick) : for_each_window(in, out, winners, largest);
 }
@@ -190,6 +190,7 @@ void load_winners(const View& winners, const Box& box, Mask<float>* target) {
 }
 
 template void pool_tile(const Tile<float>&, const Tile<float>&, const View&);
+template void pool_tile(const Tile<BFloat16>&, const Tile<float>&, const View&);
 template void pool_tile(const Tile<double>&, const Tile<double>&, const View&);
 template void unpool_tile(const Tile<float>&, const View&, const Tile<float>&);
 template void unpool_tile(const Tile<double>&, const View&, const Tile<double>&);

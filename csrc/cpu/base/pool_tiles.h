@@ -5,6 +5,13 @@
 
 namespace pdconv::cpu {
 
+// The largest of a window, or a NaN if it has one.
+template <class V>
+PDCONV_INLINE V window_maximum(V first, V second, V third, V fourth) {
+  const auto larger = [](V a, V b) { return a != a ? a : a > b ? a : b; };
+  return larger(larger(first, second), larger(third, fourth));
+}
+
 // The pixels that the pooled `box` is taken from.
 inline Box unpooled(Box box) {
   box.rows = {2 * box.rows.begin, 2 * box.rows.end};
@@ -13,8 +20,8 @@ inline Box unpooled(Box box) {
 }
 
 // Fills `out`, and its box of `winners` if they are present, from the tile `in`.
-template <class R>
-void pool_tile(const Tile<R>& in, const Tile<R>& out, const View& winners);
+template <class T, class R>
+void pool_tile(const Tile<T>& in, const Tile<R>& out, const View& winners);
 
 // Sends each gradient in `grad` to its winner's place in `out`, and zeros to the other three.
 template <class R>

@@ -14,9 +14,14 @@ struct Epilogue {
   bool relu = false;
   Tile<R> addend = {};
   Tile<R> gate = {};
+  // For narrow operands, as in `Product`. With `rounded_out`, `out` has only its box.
+  const R* a_scale = nullptr;
+  Tile<BFloat16> rounded_out = {};
+  Tile<BFloat16> rounded_addend = {};
 
   bool flat(Index columns) const {
-    return out.flat(columns) && addend.flat(columns) && gate.flat(columns);
+    return out.flat(columns) && addend.flat(columns) && gate.flat(columns) &&
+           rounded_out.flat(columns) && rounded_addend.flat(columns);
   }
 
   // A product with these results, for `pixels` from (t, y, x) on, each `step` columns apart.
@@ -25,20 +30,49 @@ struct Epilogue {
     Product<R, Operand> p;
     p.rows = pixels;
     p.columns = out.box.channels.size();
-    p.c = out.at(t, y, x);
-    p.c_row = step * out.pixel;
     p.bias = bias;
     p.relu = relu;
-    if (addend) {
-      p.addend = addend.at(t, y, x);
-      p.addend_row = step * addend.pixel;
-    }
-    if (gate) {
-      p.gate = gate.at(t, y, x);
-      p.gate_row = step * gate.pixel;
-    }
+    p.a_scale = a_scale;
+    const auto point = [&](const auto& tile, auto*& start, Index& row) {
+      if (!tile) return;
+      start = tile.at(t, y, x);
+      row = step * tile.pixel;
+    };
+    point(out, p.c, p.c_row);
+    point(rounded_out, p.rounded_c, p.c_row);
+    point(addend, p.addend, p.addend_row);
+    point(rounded_addend, p.rounded_addend, p.addend_row);
+    point(gate, p.gate, p.gate_row);
     return p;
   }
+};
+
+// `TileAccess` for a product's output and addend. Narrow operands need no copy of those in bf16.
+template <class R, class Operand>
+class ProductOutput {
+ public:
+  explicit ProductOutput(const View& out, const View& addend = kAbsent)
+      : out_(out), addend_(addend), output_(out), addends_(addend) {}
+
+  Epilogue<R> open(const Box& box) {
+    Epilogue<R> epilogue;
+    epilogue.out.box = box;
+    if constexpr (kIsNarrow<Operand>) {
+      epilogue.rounded_out = bf16_in_place(out_, box);
+      epilogue.rounded_addend = bf16_in_place(addend_, box);
+    }
+    if (!epilogue.rounded_out) epilogue.out = output_.open(box);
+    if (!epilogue.rounded_addend) epilogue.addend = addends_.read(box);
+    return epilogue;
+  }
+
+  void close() { output_.close(); }
+
+ private:
+  static constexpr View kAbsent = {};
+
+  const View &out_, &addend_;
+  TileAccess<R> output_, addends_;
 };
 
 // Has `p` take `channels` to `outputs` through `weights`. Where those are grouped, they have

@@ -61,6 +61,22 @@ PDCONV_INLINE void transpose(Vec<R> (&rows)[kLanes<R>]) {
   if constexpr (2 * S < kLanes<R>) transpose<R, 2 * S>(rows);
 }
 
+// Combines all the lanes of vector i, and leaves that in lane i of the first vectors.
+template <class R, int Left = 0, int S = 1, class V, int Count, class Combine>
+PDCONV_INLINE void combine_lanes_of_each(V (&vectors)[Count], Combine&& combine) {
+  if constexpr (S < kLanes<R>) {
+    constexpr int kLeft = Left ? Left : Count;
+    PDCONV_UNROLL
+    for (int i = 0; i < kLeft; i += 2) {
+      Vec<R> first = (Vec<R>)vectors[i];
+      Vec<R> second = (Vec<R>)vectors[kLeft > 1 ? i + 1 : i];
+      detail::trade_blocks<R, S>(first, second, std::make_integer_sequence<int, kLanes<R>>{});
+      vectors[i / 2] = combine((V)first, (V)second);
+    }
+    combine_lanes_of_each<R, (kLeft + 1) / 2, 2 * S>(vectors, combine);
+  }
+}
+
 // From pixels of C channels each to a vector for each channel, and back.
 template <class R, int C>
 PDCONV_INLINE void deinterleave(Vec<R> (&v)[C]) {

@@ -5,6 +5,7 @@
 #include "cpu/base/tile_access.h"
 #include "cpu/dense/convolver.h"
 #include "cpu/dense/few_channels.h"
+#include "cpu/dense/pooled_stem.h"
 #include "cpu/dense/wide_winograd.h"
 #include "cpu/kernels.h"
 
@@ -36,8 +37,8 @@ Path forward(int threads, const Stencil& stencil, const View& x, const View& wei
     Scratch unpooled_output;
     Operands<R, Operand> input;
     TileAccess<R> plain_input(x);
-    TileAccess<R> addend(residual);
-    TileAccess<R> output(out);
+    TileAccess<R> pooled_output(out);
+    ProductOutput<R, Operand> output(out, residual);
     Convolver<R, Operand> convolver(stencil, 1, x, weights);
     std::optional<Winograd<R>> winograd;
     if (square) winograd.emplace(*square, transformed, nullptr);
@@ -54,13 +55,20 @@ Path forward(int threads, const Stencil& stencil, const View& x, const View& wei
       const Box next = tiling[item + 1];
       const Box needed = reads(box);
       prefetcher.plan({{x, reads(next)}, {residual, next}, {out, next}, {winners, next}});
-      const bool plain = !kIsNarrow<Operand> && is_point(stencil) && !relu_input;
-      const Prologue<R> prologue{stencil.replicate_time, nullptr, nullptr, relu_input};
-      const Tile<Operand> in = plain ? input.over_channels(plain_input.read(needed), needed)
-                                     : input.over_channels(x, needed, prologue);
-      const R* start = biases.data();
-      if constexpr (kIsScaled<Operand>) start = input.bias_for(weights, start);
-      const Epilogue<R> epilogue{output.open(box), start, relu, addend.read(box)};
+      const Tile<Operand> in = [&] {
+        if constexpr (!kIsNarrow<Operand>) {
+          if (is_point(stencil) && !relu_input) return plain_input.read(needed);
+        }
+        return input.over_channels(x, needed,
+                                   {stencil.replicate_time, nullptr, nullptr, relu_input});
+      }();
+      Epilogue<R> epilogue = pool ? Epilogue<R>{pooled_output.open(box)} : output.open(box);
+      epilogue.bias = biases.data();
+      epilogue.relu = relu;
+      if constexpr (kIsScaled<Operand>) {
+        epilogue.bias = input.bias_for(weights, epilogue.bias);
+        epilogue.a_scale = input.scale();
+      }
       const auto convolve_band = [&](const Box& band) {
         if (!pool) return convolver.run(in, epilogue, band, band.frames);
         // In pieces that are still in the first cache when they are pooled.
@@ -71,16 +79,17 @@ Path forward(int threads, const Stencil& stencil, const View& x, const View& wei
           Box piece = band;
           piece.columns =
               overlap(band.columns, {band.columns.begin + i, band.columns.begin + i + step});
-          const Tile<R> large = unpooled_output.tile<R>(unpooled(piece));
-          convolver.run(in, {large, start}, large.box, band.frames);
-          pool_tile(large, epilogue.out.part(piece), winners);
+          Epilogue<R> large = epilogue;
+          large.out = unpooled_output.tile<R>(unpooled(piece));
+          convolver.run(in, large, large.out.box, band.frames);
+          pool_tile(large.out, epilogue.out.part(piece), winners);
         }
       };
       if constexpr (!kIsNarrow<Operand>) {
         if (winograd) winograd->run(in, box, epilogue);
       }
       if (!winograd) for_each_band(box, pool ? 1 : band_pixels<R>(inputs + outputs), convolve_band);
-      output.close();
+      pool ? pooled_output.close() : output.close();
     }
     if (winograd && !winograd->finish()) valid = false;
   });
@@ -107,6 +116,12 @@ Path choose(int threads, const Stencil& stencil, const View& x, const View& weig
     few_channels_forward(threads, stencil, x, weight, bias, residual, relu_input, relu, out);
     return paths::kFewChannels;
   }
+#if PDCONV_PAIRS
+  if (narrow && pool && suits_pooled_stem(stencil, x, weight)) {
+    pooled_stem_forward(threads, stencil, x, weight, bias, relu_input, out);
+    return paths::kPooledStem;
+  }
+#endif
 #if PDCONV_QUADS
   if (narrow && suits_quads(stencil, x, weight)) {
     return forward<float, Quad>(threads, stencil, x, weight, bias, residual, relu_input, relu, pool,
@@ -117,23 +132,25 @@ Path choose(int threads, const Stencil& stencil, const View& x, const View& weig
   const auto cells = [&](int side) {
     return pool ? std::nullopt : Square::over(stencil, 1, out, weight, groups, side);
   };
-  const auto run = [&](bool pairs, const std::optional<Square>& square) {
-    return with_operand_type(x.dtype, pairs, [&](auto real, auto operand) {
+  const auto run = [&](bool paired, const std::optional<Square>& square) {
+    return with_operand_type(x.dtype, paired, [&](auto real, auto operand) {
       return forward<decltype(real), decltype(operand)>(
           threads, stencil, x, weight, bias, residual, relu_input, relu, pool, out, winners,
           kIsNarrow<decltype(operand)> ? std::nullopt : square);
     });
   };
+  const bool pairs = (narrow || x.dtype == DType::kBFloat16) && suits_pairs(weight.size[1], groups);
+  const bool pairs_beat_wide =
+      pairs && multiplies_pairs() && weight.size[0] * weight.size[1] < tuning::kLeastWidePairs;
   if (const auto large = cells(4)) {
     if (!large->wide) {
       if (const Path path = run(false, large)) return path;
-    } else if (wide_forward(threads, stencil, *large, x, weight, bias, residual, relu_input, relu,
-                            out)) {
+    } else if (!pairs_beat_wide && wide_forward(threads, stencil, *large, x, weight, bias, residual,
+                                                relu_input, relu, out)) {
       return paths::kWideWinograd;
     }
   }
-  return run((narrow || x.dtype == DType::kBFloat16) && suits_pairs(weight.size[1], groups),
-             cells(2));
+  return run(pairs, cells(2));
 }
 
 }  // namespace

@@ -91,13 +91,13 @@ def test_folded_networks_can_be_copied_pickled_and_cast(fused):
 
 
 @torch.no_grad()
-def test_fused_sdnet_runs_only_our_kernels_and_one_channel_arithmetic():
+def test_fused_sdnet_runs_only_our_kernels_and_scales_one_weight():
     model = pdconv.fold(unsettled("sdnet", norm=True), fused=True)
     x = tiny_input(model).contiguous(memory_format=torch.channels_last)
     with Operators() as operators:
         model(x)
     stock = {op.split("::")[1].split(".")[0] for op in operators.seen if "pdconv" not in op}
-    assert stock - {"view", "empty"} == {"add", "addcmul", "mul", "sigmoid", "upsample_bilinear2d"}
+    assert stock - {"view", "empty"} == {"mul"}
 
 
 @pytest.mark.parametrize("name", ["sdnet-a", "stdnet", "ddnet"])
