@@ -45,11 +45,12 @@ class Hidden {
     load_tile(x_, in_, parameters_.prologue(stencil_));
   }
 
-  const Tile<R>& input() const { return in_; }
-
-  // Whether `input` holds the box itself, which taps that all lie to one side do not read.
-  bool holds_box() const {
-    return reach_.low.y <= 0 && reach_.high.y >= 0 && reach_.low.x <= 0 && reach_.high.x >= 0;
+  // The copy of x, if there is one that holds the loaded box itself. Taps that all lie to one side
+  // do not read that.
+  Tile<R> copy() const {
+    const bool holds_box =
+        reach_.low.y <= 0 && reach_.high.y >= 0 && reach_.low.x <= 0 && reach_.high.x >= 0;
+    return holds_box && !parameters_.affine.data() ? in_ : Tile<R>{};
   }
 
   // The ReLU's output for a band of the loaded box.
@@ -122,8 +123,9 @@ Path block_forward(int threads, const Stencil& stencil, const View& x, const Vie
     const Tiling tiling = block_tiling<R>(threads, stencil, x, outputs);
     parallel_claims(tiling.parts(), tiling.size(), [&](auto&& take) {
       Hidden<R, Operand> hidden(stencil, order, untiled, x, parameters);
-      TileAccess<R> input(x);
-      TileAccess<R> output(out);
+      ProductInput<R, Operand> skip(x);
+      ProductOutput<R, Operand> output(out);
+      Scratch bypassed;
       Operands<R, Operand> operands;
       Prefetcher prefetcher(x);
       for (Index item; take(item);) {
@@ -131,15 +133,19 @@ Path block_forward(int threads, const Stencil& stencil, const View& x, const Vie
         const Box next = tiling[item + 1];
         prefetcher.plan({hidden.reads(next), {out, next.with_channels(outputs)}});
         hidden.load(box);
-        // A tile that has just been copied serves the skip too.
-        const bool reuse = !input.uncopied() && !untiled && !affine && hidden.holds_box();
         for_each_band(box, copied_pixels(out, box, band_pixels<R>(outputs)), [&](const Box& piece) {
-          const Tile<R> skip = reuse ? hidden.input() : input.read(piece);
-          const Tile<R> result = output.open(piece.with_channels(outputs));
+          skip.load(piece, false, hidden.copy());
+          Epilogue<R> epilogue = output.open(piece.with_channels(outputs));
+          epilogue.bias = biases.data();
           for_each_band(piece, band_pixels<R>(inputs), [&](const Box& band) {
-            if (shortcut) project<R>(operands.over_channels(skip, band), bypass, {result}, band);
-            project<R>(operands.over_channels(hidden.compute(band), band), mixer,
-                       {result, biases.data(), false, shortcut ? result : skip}, band);
+            if (shortcut) {
+              epilogue.addend = bypassed.tile<R>(band.with_channels(outputs));
+              project<R>(skip.over_channels(band), bypass, {epilogue.addend}, band);
+            } else {
+              epilogue.addend = skip.tile();
+              epilogue.rounded_addend = skip.rounded();
+            }
+            project(operands.over_channels(hidden.compute(band), band), mixer, epilogue, band);
           });
           output.close();
         });
@@ -169,10 +175,9 @@ Path block_backward(int threads, const Stencil& stencil, const View& grad, const
     PartialChannelSums totals(tiling.parts(), 1, outputs);
     parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
       Hidden<R, Operand> hidden(stencil, order, untiled, x, parameters);
-      TileAccess<R> gradient(grad);
-      TileAccess<R> output(grad_hidden);
+      ProductInput<R, Operand> gradient(grad);
+      ProductOutput<R, Operand> output(grad_hidden);
       const Matrices<R>* sums = grad_pointwise ? &partials.start(part) : nullptr;
-      Operands<R, Operand> operands;
       BandCorrelator<R, Operand> correlator;
       Prefetcher prefetcher(x);
       for (Index item = begin; item < end; ++item) {
@@ -182,16 +187,17 @@ Path block_backward(int threads, const Stencil& stencil, const View& grad, const
             {hidden.reads(next), {grad, next.with_channels(outputs)}, {grad_hidden, next}});
         hidden.load(box);
         for_each_band(box, copied_pixels(grad_hidden, box, pixels), [&](const Box& piece) {
-          const Tile<R> g = gradient.read(piece.with_channels(outputs));
-          const Tile<R> result = output.open(piece);
+          gradient.load(piece.with_channels(outputs));
+          Epilogue<R> epilogue = output.open(piece);
           for_each_band(piece, pixels, [&](const Box& band) {
-            const Tile<R> h = hidden.compute(band);
-            project<R>(operands.over_channels(g, band), mixer, {result, nullptr, false, {}, h},
-                       band);
-            if (sums) correlator.add(g, h, band, *sums);
-            if (grad_bias)
-              add_channel_sums(VectorAxis::kChannels, g, band.with_channels(outputs),
-                               totals.row(part, 0));
+            epilogue.gate = hidden.compute(band);
+            project(gradient.over_channels(band), mixer, epilogue, band);
+            gradient.with_tile([&](const auto& g) {
+              if (sums) correlator.add(g, epilogue.gate, band, *sums);
+              if (grad_bias)
+                add_channel_sums(VectorAxis::kChannels, g, band.with_channels(outputs),
+                                 totals.row(part, 0));
+            });
           });
           output.close();
         });

@@ -12,7 +12,7 @@ from pdconv.kernels import REGISTRY
 from pdconv.kernels.cpu import instruction_sets
 from pdconv.ops.dense import Neighbours
 from pdconv.ops.dense import dense as dense_stencil
-from pdconv.stencil import Stencil
+from pdconv.stencil import POINT, Stencil
 
 from ..support import deform_cases
 from ..support.operators import SQUARE, on_images
@@ -96,6 +96,8 @@ STEM, MAPS = "bf16 products, pooled in registers", "rows of maps"
 PAIRED = {
     "block": ("block", block()),
     "shortcut": ("block", lambda: pdconv.DiffBlock2d(19, 24)),
+    "whole pairs": ("block", lambda: pdconv.DiffBlock2d(38, 38, WITH_RADIAL)),
+    "whole pairs and a shortcut": ("block", lambda: pdconv.DiffBlock2d(38, 70)),
     "square": ("dense", dense(17, 19)),
     "strided": ("dense", dense(17, 19, stride=2)),
     "grouped": ("dense", dense(36, 40, groups=2)),
@@ -185,6 +187,24 @@ def test_a_stem_learns_from_its_winners_alone(taken, layout, dtype, inputs, offs
         exact = gradients(*[each.double() for each in (x, grad, *parameters)])
     assert all(map(torch.equal, gradients(x, grad, *parameters), exact))
     assert taken["dense_backward"] == {WINNERS}
+
+
+@pytest.mark.parametrize("relu_input", [False, True])
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(38, 70, 1), (19, 33, 1), (36, 40, 2)])
+def test_a_1x1_reads_its_bf16_gradient_in_place(taken, relu_input, inputs, outputs, groups):
+    x = laid_out(integers(2, inputs, 23, 35).bfloat16(), INTERLEAVED)
+    parameters = [integers(outputs, inputs // groups, 1).float(), integers(outputs).float()]
+    grad = laid_out(integers(2, outputs, 23, 35).bfloat16(), INTERLEAVED)
+
+    def gradients(grad, *tensors):
+        leaves = [each.requires_grad_() for each in tensors]
+        y = dense_stencil(*leaves, POINT, None, Neighbours(relu_input))
+        return [each.double() for each in torch.autograd.grad(y, leaves, grad)]
+
+    with pdconv.backend("reference"):
+        exact = gradients(*[each.double() for each in (grad, x, *parameters)])
+    assert all(map(torch.equal, gradients(grad, x, *parameters), exact))
+    assert (BF16 in taken["dense_backward"]) == REGISTRY["cpu"].multiplies_bf16
 
 
 @pytest.mark.parametrize("size", [(9, 175), (41, 5)], ids=["wide", "tall"])

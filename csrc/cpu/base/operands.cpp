@@ -376,19 +376,32 @@ Tile<Operand> Operands<R, Operand>::over_rows(const Tile<R>& tile, const Box& bo
 }
 
 template <class R, class Operand>
-Tile<Operand> Operands<R, Operand>::over_pixels(const Tile<R>& tile, const Box& band) {
+template <class T>
+Tile<Operand> Operands<R, Operand>::over_pixels(const Tile<T>& tile, const Box& band) {
   const Index columns = band.columns.size();
   const Index pairs = ceil_div(columns, 2);
   const Index channels = tile.box.channels.size();
   const Tile<Operand> words = words_.tile<Operand>(
       {band.n, tile.box.channels, {0, 1}, {0, 1}, {0, pairs * band.rows.size()}});
+  const auto pair_of = [](V first, V second) PDCONV_INLINE_LAMBDA {
+    return std::is_same_v<T, BFloat16> ? (Words)first >> 16 | (Words)second
+                                       : pair_lanes(first, second);
+  };
+  const int rest = static_cast<int>(channels % L);
+  const Index whole = channels - rest;
+  const Index step = tile.pixel;
+  const Index pitch = words.pixel;
   Operand* target = words.data;
   for (Index y = band.rows.begin; y < band.rows.end; ++y) {
-    const R* source = tile.at(band.frames.begin, y, band.columns.begin);
-    for (Index x = 0; x < columns; x += 2, source += 2 * tile.pixel, target += words.pixel) {
-      const R* next = x + 1 < columns ? source + tile.pixel : nullptr;
-      for (Index c = 0; c < channels; c += L)
-        store_words(target + c, pair_lanes(load(source + c), next ? load(next + c) : V{}));
+    const T* source = tile.at(band.frames.begin, y, band.columns.begin);
+    for (Index x = 0; x < columns; x += 2, source += 2 * step, target += pitch) {
+      const T* next = x + 1 < columns ? source + step : nullptr;
+      for (Index c = 0; c < whole; c += L)
+        store_words(target + c, pair_of(load(source + c), next ? load(next + c) : V{}));
+      if (rest) {
+        const V second = next ? load(next + whole, rest) : V{};
+        store_words(target + whole, pair_of(load(source + whole, rest), second));
+      }
     }
   }
   return words;
@@ -397,6 +410,8 @@ Tile<Operand> Operands<R, Operand>::over_pixels(const Tile<R>& tile, const Box& 
 #if PDCONV_PAIRS
 template class NarrowMatrices<Pair>;
 template class Operands<float, Pair>;
+template Tile<Pair> Operands<float, Pair>::over_pixels(const Tile<float>&, const Box&);
+template Tile<Pair> Operands<float, Pair>::over_pixels(const Tile<BFloat16>&, const Box&);
 #endif
 #if PDCONV_QUADS
 template class NarrowMatrices<Quad>;

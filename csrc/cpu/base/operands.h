@@ -59,7 +59,8 @@ class Operands {
   Tile<Operand> over_rows(const Tile<R>& tile, const Box& box, Index nth);
 
   // The same for a band of one frame whose pixels need no order. The result is one row of pairs.
-  Tile<Operand> over_pixels(const Tile<R>& tile, const Box& band);
+  template <class T>
+  Tile<Operand> over_pixels(const Tile<T>& tile, const Box& band);
 
  private:
   Tile<Operand> reserve(const Box& box);

@@ -75,6 +75,44 @@ class ProductOutput {
   TileAccess<R> output_, addends_;
 };
 
+// The same for a factor of 1x1 products. Boxes lie inside the tensor.
+template <class R, class Operand>
+class ProductInput {
+ public:
+  explicit ProductInput(const View& view) : view_(view), access_(view) {}
+
+  // `copy`, if present, already holds the box.
+  void load(const Box& box, bool relu = false, const Tile<R>& copy = {}) {
+    rounded_ = kIsNarrow<Operand> && !relu ? bf16_in_place(view_, box) : Tile<BFloat16>{};
+    if (rounded_) return void(tile_ = {});
+    tile_ = copy && !access_.uncopied() ? copy : access_.read(box, {false, nullptr, nullptr, relu});
+  }
+
+  // What was loaded is in one of these two.
+  const Tile<R>& tile() const { return tile_; }
+  const Tile<BFloat16>& rounded() const { return rounded_; }
+
+  template <class Body>
+  void with_tile(Body&& body) const {
+    if constexpr (kIsNarrow<Operand>) {
+      if (rounded_) return body(rounded_);
+    }
+    body(tile_);
+  }
+
+  Tile<Operand> over_channels(const Box& band) {
+    return rounded_ ? operands_.over_channels(view_, band.with_channels(rounded_.box.channels), {})
+                    : operands_.over_channels(tile_, band);
+  }
+
+ private:
+  const View& view_;
+  TileAccess<R> access_;
+  Operands<R, Operand> operands_;
+  Tile<R> tile_;
+  Tile<BFloat16> rounded_;
+};
+
 // Has `p` take `channels` to `outputs` through `weights`. Where those are grouped, they have
 // only one group's share of the inputs, or of the outputs.
 template <class R, class Operand>
@@ -158,7 +196,9 @@ void correlate(const Tile<Operand>& left, const Operand* left_start, const Tile<
 template <class R, class Operand>
 class BandCorrelator {
  public:
-  void add(const Tile<R>& left, const Tile<R>& right, const Box& band, const Matrices<R>& sums) {
+  template <class Left, class Right>
+  void add(const Tile<Left>& left, const Tile<Right>& right, const Box& band,
+           const Matrices<R>& sums) {
     const Tile<Operand> first = left_.over_pixels(left, band);
     const Tile<Operand> second = right_.over_pixels(right, band);
     correlate(first, first.data, second, second.data, first.box.rows.size(),

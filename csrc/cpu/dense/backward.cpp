@@ -89,6 +89,37 @@ class WeightGradient {
   Tile<Operand> paired_grad_;
 };
 
+// A 1x1 needs no border, so pairs can read its output's gradient where that lies.
+template <class R, class Operand>
+class PointwiseGradients {
+ public:
+  PointwiseGradients(const View& grad, const View& x, bool relu_input)
+      : grad_(grad), x_(x), outputs_(grad.size[kChannel]), relu_input_(relu_input) {}
+
+  // The input's gradient goes to `epilogue`, if that has an output. Either of the sums may be null.
+  void add(const Box& box, const Matrices<Operand>& weights, Epilogue<R> epilogue,
+           const Matrices<R>* weight_sums, double* bias_sums) {
+    for_each_band(box, tuning::kLeastBlockBackwardBandPixels, [&](const Box& band) {
+      grad_.load(band.with_channels(outputs_));
+      if (relu_input_ || weight_sums) x_.load(band, relu_input_);
+      if (relu_input_) epilogue.gate = x_.tile();
+      if (epilogue.out || epilogue.rounded_out)
+        project(grad_.over_channels(band), weights, epilogue, band);
+      grad_.with_tile([&](const auto& g) {
+        if (weight_sums)
+          x_.with_tile([&](const auto& x) { correlator_.add(x, g, band, *weight_sums); });
+        if (bias_sums) add_channel_sums(VectorAxis::kChannels, g, g.box, bias_sums);
+      });
+    });
+  }
+
+ private:
+  ProductInput<R, Operand> grad_, x_;
+  BandCorrelator<R, Operand> correlator_;
+  const Index outputs_;
+  const bool relu_input_;
+};
+
 // Pairs leave half a row idle in a band with an odd number of them.
 template <class Body>
 void for_each_even_band(const Box& box, Index pixels, Body&& body) {
@@ -126,13 +157,16 @@ Path backward(int threads, const Stencil& stencil, const View& grad, const View&
                                     outputs);
   PartialChannelSums totals(tiling.parts(), 1, outputs);
   const Reach reach(stencil);
+  const bool in_place = kIsNarrow<Operand> && is_point(stencil) && !relu_out && !winners &&
+                        grad.stride[kChannel] == 1;
   std::atomic<bool> valid = true;
   parallel_parts(tiling.parts(), tiling.size(), [&](int part, Index begin, Index end) {
     GradientLoader<R> loader(grad, relu_out, winners);
     Operands<R, Operand> operands;
     WeightGradient<R, Operand> weight_gradient(stencil, unpooled_outputs);
     TileAccess<R> input(x);
-    TileAccess<R> output(grad_x);
+    ProductOutput<R, Operand> output(grad_x);
+    PointwiseGradients<R, Operand> pointwise(grad, x, relu_input);
     Convolver<R, Operand> convolver(stencil, -1, unpooled_outputs, weights);
     const Matrices<R>* sums = grad_weight ? &partials.start(part) : nullptr;
     std::optional<Winograd<R>> winograd;
@@ -151,6 +185,12 @@ Path backward(int threads, const Stencil& stencil, const View& grad, const View&
       const Box reads = winners ? pooled(around) : around;
       prefetcher.plan(
           {{grad, reads}, {winners ? winners : relu_out, reads}, {x, next}, {grad_x, next}});
+      double* const bias_sums = grad_bias ? totals.row(part, 0) : nullptr;
+      if (in_place) {
+        pointwise.add(box, weights, output.open(box), sums, bias_sums);
+        output.close();
+        continue;
+      }
       Box padded = square ? square->covering(box) : box;
       const Range frames = replicas(box.frames);
       padded.frames = {frames.begin, std::max(frames.end, padded.frames.end)};
@@ -158,7 +198,8 @@ Path backward(int threads, const Stencil& stencil, const View& grad, const View&
       const Tile<R> in = relu_input || grad_weight
                              ? input.read(box, {false, nullptr, nullptr, relu_input})
                              : Tile<R>{};
-      Epilogue<R> epilogue{output.open(box), nullptr, false, {}, relu_input ? in : Tile<R>{}};
+      Epilogue<R> epilogue = output.open(box);
+      if (relu_input) epilogue.gate = in;
       const Tile<Operand> source = grad_x ? operands.over_channels(g, g.box) : Tile<Operand>{};
       if (sums) weight_gradient.begin(in, g);
       const auto gather = [&](const Box& band, Range copies) {
@@ -180,8 +221,8 @@ Path backward(int threads, const Stencil& stencil, const View& grad, const View&
       kIsNarrow<Operand> ? for_each_even_band(box, 2 * pixels, gather_band)
                          : for_each_band(box, pixels, gather_band);
       output.close();
-      if (grad_bias)
-        add_channel_sums(VectorAxis::kChannels, g, box.with_channels(outputs), totals.row(part, 0));
+      if (bias_sums)
+        add_channel_sums(VectorAxis::kChannels, g, box.with_channels(outputs), bias_sums);
     }
     if (winograd && !winograd->finish()) valid = false;
   });
