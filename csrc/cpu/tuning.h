@@ -167,7 +167,7 @@ constexpr Index kLeastPairedDeformOutputs = 8;
 // Output pixels for each thread between two barriers, if the batch has them. Estimated.
 constexpr Index kDeformForwardRoundPixels = 512;
 // Output pixels that share one packing of the weights, if the batch has them. A quarter as many
-// made the backward pass 2% slower in fp32, and up to 5% in bf16.
+// made the backward pass 2% slower in fp32, and up to 5% in bf16. Adjusted.
 constexpr Index kDeformBackwardRoundPixels = 4096;
 // What a thread of the backward pass repeats: locating a sample, and packing the weights, which
 // costs as much as this many pixels. Estimated.
