@@ -185,7 +185,7 @@ class FusedConv(Countable):
 
 def fused_convs(steps: Sequence[Step], x: Tensor) -> list[Conv] | None:
     """What the steps do, if each is a `FusedConv` that need not be called on x."""
-    convs = []
+    convs: list[Conv] = []
     for step in steps:
         if type(step) is not FusedConv or not is_plain(step, FusedConv.forward):
             return None
