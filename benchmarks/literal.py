@@ -92,10 +92,10 @@ class STDNet(Stock):
         network = self.source
         length = clips.shape[2]
         features = network.backbone(to_frames(clips))
-        coarser = None
+        gated: Sequence[Tensor] = ()
         for index in (3, 2, 1, 0):
-            refined, gate = network.stages[index](features[index], coarser, length)
-            coarser = refined * gate if index else None
+            gated = network.stages[index](features[index], gated, length)
+        refined, gate = gated
         return to_clips(network.head([refined], [gate], clips.shape[3:]), length)
 
 

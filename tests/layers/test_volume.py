@@ -110,10 +110,12 @@ def test_the_grids_of_a_volume_slide_together(provider, layout, shape, padding, 
 @pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="no bf16 products")
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("in_bf16", [True, False])
-def test_pytorch_takes_wide_depthwise_inference(training, in_bf16):
+@pytest.mark.parametrize("small", [True, False])
+def test_pytorch_takes_wide_depthwise_inference_unless_small(training, in_bf16, small):
     layer = pdconv.CPDC3d(64, 64, padding=1, groups=64)
-    x = torch.randn(1, 64, 2, 3, 4).contiguous(memory_format=torch.channels_last_3d)
+    x = torch.randn(1, 64, 2, 3, 4 if small else 300)
+    x = x.contiguous(memory_format=torch.channels_last_3d)
     with torch.autocast("cpu", enabled=in_bf16), torch.set_grad_enabled(training):
-        assert pdconv.explain(layer, x)[1].native == training
+        assert pdconv.explain(layer, x)[1].native == (training or small)
         y = layer(x)
     assert relative_error(y, forward(layer.double(), x.double())) < 0.02
