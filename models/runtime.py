@@ -1,7 +1,9 @@
 """Running a network as the commands do: on which device, and with what input."""
 
+from collections.abc import Callable
+
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pdconv.diagnostics import cpu_multiplies_bf16
 
@@ -30,13 +32,21 @@ def is_bf16_cpu(device: torch.device) -> bool:
     return device.type == "cpu" and in_pytorch and cpu_multiplies_bf16()
 
 
-def frame_logits(
-    network: nn.Module, images: Tensor, preprocessing: Preprocessing, clip_length: int | None
-) -> Tensor:
-    """Logits (N, 1, H, W) for RGB (N, 3, H, W) from 0 to 1. A video network gets them as clips."""
+def normalised(images: Tensor, preprocessing: Preprocessing) -> Tensor:
+    """A network's input, for RGB (N, 3, H, W) from 0 to 1."""
     if preprocessing.bgr:
         images = images.flip(1)
     mean, std = images.new_tensor([preprocessing.mean, preprocessing.std])[..., None, None]
     images = torch.addcmul(-mean / std, images, 1 / std)
-    images = images.contiguous(memory_format=torch.channels_last)
+    return images.contiguous(memory_format=torch.channels_last)
+
+
+def frame_logits(
+    network: Callable[[Tensor], Tensor],
+    images: Tensor,
+    preprocessing: Preprocessing,
+    clip_length: int | None,
+) -> Tensor:
+    """Logits (N, 1, H, W) for RGB (N, 3, H, W) from 0 to 1. A video network gets them as clips."""
+    images = normalised(images, preprocessing)
     return to_frames(network(to_clips(images, clip_length))) if clip_length else network(images)

@@ -15,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_network(parser)
     add("--mask", action="store_true", help="also write a black-and-white mask")
     add("--overlay", action="store_true", help="also write the photo, tinted by the map")
-    add("--cutout", action="store_true", help="also write the photo with the map as its opacity")
+    add("--cutout", action="store_true", help="also write the subject on a transparent ground")
     add("--controlnet", action="store_true", help="PiDiNet: preprocess as ControlNet does")
     add("--size", type=int, metavar="N", help="run the network at N x N (default: as trained)")
     add("--batch-size", type=int, metavar="N", help="images a pass (default: by size and device)")

@@ -15,6 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--data", nargs="+", action="extend", required=True, metavar="DIR", help="data sets")
     add("-o", "--output", required=True, metavar="RUN", help="the run's folder")
     add_network(parser, "weights to start from (default: random ones)")
+    add("--backbone", metavar="FILE", help="another network's weights, for its backbone alone")
     add(
         "--preset",
         choices=PRESETS,

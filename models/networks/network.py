@@ -46,7 +46,7 @@ class Network(nn.Module):
     name: str
     options: dict[str, Any]
     preprocessing: Preprocessing
-    backbone: nn.Module
+    backbone: Any
     min_size = 16
     takes_clips = False
 
@@ -56,6 +56,10 @@ class Network(nn.Module):
 
     def logits(self, x: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def with_side_maps(self, x: Tensor) -> Tensor:
+        """The logits, and after them a channel of logits from each stage, the finest first."""
+        raise ValueError(f"{self.name} has no side maps: only PiDiNet does")
 
 
 def check_input(x: Tensor, min_size: int, clips: bool = False) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .backbone import Backbone
 from .decoder import Refiners
-from .network import Network
+from .network import Network, check_input
 from .steps import Composed, Conv, Shift, Step, are_biased_pointwise, resize
 
 RATES = ((5, 7, 9, 11),) * 4
@@ -26,10 +26,25 @@ class SideHead(Composed):
         nn.init.zeros_(self.mix.bias)
 
     def literal(self, features: list[Tensor], gates: list[Tensor]) -> Tensor:
+        return self.mix(torch.cat(self._literal_sides(features, gates), 1))
+
+    def _literal_sides(self, features: list[Tensor], gates: list[Tensor]) -> list[Tensor]:
         if gates:
             features = [x * gate for x, gate in zip(features, gates, strict=True)]
-        first, *others = [side(x) for side, x in zip(self.sides, features, strict=True)]
-        return self.mix(torch.cat([first, *[resize(side, first.shape[2:]) for side in others]], 1))
+        return _at_finest([side(x) for side, x in zip(self.sides, features, strict=True)])
+
+    def with_side_maps(self, features: list[Tensor], gates: list[Tensor]) -> Tensor:
+        if not self.is_composable():
+            stacked = torch.cat(self._literal_sides(features, gates), 1)
+            return torch.cat([self.mix(stacked), stacked], 1)
+        projections = [Conv([side.weight.flatten(2)]) for side in self.sides]
+        maps = zip(self.sides, _gated_maps(projections, features, gates), strict=True)
+        sides = _at_finest([x + side.bias[:, None, None] for side, x in maps])
+        assert self.mix.bias is not None
+        mixed = self.mix.bias
+        for share, side in zip(self.mix.weight.flatten(), sides, strict=True):
+            mixed = torch.addcmul(mixed, share, side)
+        return torch.cat([mixed, *sides], 1)
 
     def is_composable(self) -> bool:
         layers = [*self.sides, self.mix]
@@ -45,13 +60,22 @@ class SideHead(Composed):
     @staticmethod
     def run(steps: Sequence[Step], features: list[Tensor], gates: list[Tensor]) -> Tensor:
         *projections, shift = steps
-        maps = [project(features[i]) for i, project in enumerate(projections)]
-        if gates:
-            maps = [side * gates[i] for i, side in enumerate(maps)]
+        maps = _gated_maps(projections, features, gates)
         total = shift(maps[0])
         for side in maps[1:]:
             total = total + resize(side, total.shape[2:])
         return total
+
+
+def _gated_maps(
+    projections: Sequence[Step], features: list[Tensor], gates: list[Tensor]
+) -> list[Tensor]:
+    maps = [project(features[i]) for i, project in enumerate(projections)]
+    return [side * gates[i] for i, side in enumerate(maps)] if gates else maps
+
+
+def _at_finest(maps: list[Tensor]) -> list[Tensor]:
+    return [maps[0], *[resize(side, maps[0].shape[2:]) for side in maps[1:]]]
 
 
 class PiDiNet(Network):
@@ -67,7 +91,14 @@ class PiDiNet(Network):
         self.head = SideHead([refined_channels or width for width in widths])
 
     def logits(self, x: Tensor) -> Tensor:
+        return self.head(*self._features_and_gates(x))
+
+    def with_side_maps(self, x: Tensor) -> Tensor:
+        check_input(x, self.min_size)
+        if not isinstance(self.head, SideHead):
+            raise ValueError("folding has merged the side maps: take them before folding")
+        return self.head.with_side_maps(*self._features_and_gates(x))
+
+    def _features_and_gates(self, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         features = self.backbone(x)
-        if self.refiners is None:
-            return self.head(features, [])
-        return self.head(*self.refiners(features))
+        return (features, []) if self.refiners is None else self.refiners(features)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from ..media.images import opacity
 
@@ -18,10 +18,16 @@ def render(kind: str, photo: Any, grey: np.ndarray, white: float = 1.0) -> np.nd
         return _overlay(photo, grey, white)
     if kind == "cutout":
         alpha = opacity(photo)
+        # A map's greys are doubt, which as opacity would give halos and see-through subjects.
+        matte = np.asarray(Image.fromarray(_mask(grey)).filter(ImageFilter.BoxBlur(1)))
         return _with_opacity(
-            Image.fromarray(photo), grey if alpha is None else np.minimum(grey, alpha)
+            Image.fromarray(photo), matte if alpha is None else np.minimum(matte, alpha)
         )
-    return (grey > 127) * np.uint8(255) if kind == "mask" else grey
+    return _mask(grey) if kind == "mask" else grey
+
+
+def _mask(grey: np.ndarray) -> np.ndarray:
+    return (grey > 127) * np.uint8(255)
 
 
 def _overlay(photo: np.ndarray, grey: np.ndarray, white: float) -> np.ndarray:

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ..media.images import as_batch, resize
-from .datasets import Pair, Shot
+from .datasets import Shot
+from .examples import Reader
 from .recipes import SIZE_STEP, Recipe
-from .squares import Squares
 
 LUMA = np.array([0.299, 0.587, 0.114])
 # Independent streams of random numbers.
@@ -28,11 +27,28 @@ class Tensors(NamedTuple):
     counts: Tensor | None  # Like the masks: false where a pixel is ignored.
 
 
+class Sample(NamedTuple):
+    """One clip. Its bytes are red, green, blue, the mask and perhaps the share that counts."""
+
+    pixels: Tensor  # (T, H, W, 4 or 5)
+    features: Tensor | None = None  # The teacher's, (T, C, h, w).
+
+
 class Batch(NamedTuple):
-    """Bytes (N, T, H, W, C) as `Squares` gives them, and an affine map (N, 3, 4) of the colours."""
+    """`Sample`s stacked, with an affine map (N, 3, 4) of the colours."""
 
     pixels: Tensor
     colours: Tensor
+    features: Tensor | None = None
+
+    @staticmethod
+    def of(samples: list[Sample], colours: Tensor | None = None) -> "Batch":
+        features = [sample.features for sample in samples if sample.features is not None]
+        return Batch(
+            torch.stack([sample.pixels for sample in samples]),
+            torch.eye(3, 4).repeat(len(samples), 1, 1) if colours is None else colours,
+            torch.cat(features) if features else None,
+        )
 
     def unpack(self, device: torch.device) -> Tensors:
         pixels = self.pixels.to(device, non_blocking=True)
@@ -51,28 +67,41 @@ class Batch(NamedTuple):
         return Tensors(images, torch.where(counts, masks / shares, 0).clamp_(max=1), counts)
 
 
+class Start(NamedTuple):
+    """One of the samples of a pass over the data."""
+
+    shot: Shot
+    frame: int
+
+
 class Batches(Dataset[Batch]):
-    """Item `step` is this rank's part of that step's batch of clips, one frame long or more."""
+    """Item `step` is this rank's part of that step's batch. A subclass cuts out the samples."""
+
+    clip_length = 1
 
     def __init__(
-        self,
-        shots: list[Shot],
-        squares: Squares,
-        recipe: Recipe,
-        clip_length: int,
-        rank: int = 0,
-        ranks: int = 1,
+        self, starts: list[Start], read: Reader, recipe: Recipe, rank: int, ranks: int
     ) -> None:
         if recipe.batch_size % ranks:
             raise ValueError(f"batch_size {recipe.batch_size} does not divide among {ranks} ranks")
-        self.squares = squares
+        self.starts = starts
+        self.read = read
         self.recipe = recipe
-        self.clip_length = clip_length
         self.slots = range(rank, recipe.batch_size, ranks)
-        self.starts = [(shot, at) for shot in shots for at in range(0, len(shot), clip_length)]
-        self.pass_steps = math.ceil(len(self.starts) / recipe.batch_size)
+        self.pass_steps = math.ceil(len(self.one_pass(starts)) / recipe.batch_size)
         self.epoch_steps = self.pass_steps * len(recipe.scales)
-        self._order = (-1, np.arange(0))
+        self._order: tuple[int, list[Start]] = (-1, [])
+
+    def one_pass(self, starts: list[Start]) -> list[Start]:
+        """Those of `starts` that a pass in that order takes."""
+        return starts
+
+    def random_sample(self, start: Start, size: int, generator: np.random.Generator) -> Sample:
+        raise NotImplementedError
+
+    def plain(self, size: int) -> Iterator[Batch]:
+        """The data once, in order and unchanged."""
+        raise NotImplementedError
 
     def __len__(self) -> int:
         return self.epoch_steps * self.recipe.epochs
@@ -87,53 +116,18 @@ class Batches(Dataset[Batch]):
         sweep, position = divmod(step, self.pass_steps)
         if self._order[0] != sweep:
             generator = np.random.default_rng([recipe.seed, ORDER, sweep])
-            self._order = (sweep, generator.permutation(len(self.starts)))
-        clips = []
+            shuffled = [self.starts[index] for index in generator.permutation(len(self.starts))]
+            self._order = (sweep, self.one_pass(shuffled))
+        order = self._order[1]
+        samples = []
         colours = []
         for slot in self.slots:
             generator = np.random.default_rng([recipe.seed, AUGMENTATION, step, slot])
             # A pass's last batch is filled from its first.
-            index = self._order[1][(position * recipe.batch_size + slot) % len(self.starts)]
-            shot, start = self.starts[index]
-            pairs = self._random_clip(shot, start, generator)
-            cuts = generator.uniform(0, recipe.crop * self.squares.side, 4).astype(int)
-            flip = generator.random() < 0.5 and recipe.flip
-            clips.append(self._load(pairs, size, tuple(cuts), flip))
+            start = order[(position * recipe.batch_size + slot) % len(order)]
+            samples.append(self.random_sample(start, size, generator))
             colours.append(_random_colours(recipe.jitter, generator))
-        return Batch(torch.stack(clips), torch.from_numpy(np.stack(colours)).float())
-
-    def plain(self, size: int) -> Iterator[Batch]:
-        """Every clip once, in order and unchanged."""
-        for first in range(0, len(self.starts), len(self.slots)):
-            starts = self.starts[first : first + len(self.slots)]
-            clips = [self._load(self._clip(shot, start, 1), size) for shot, start in starts]
-            yield Batch(torch.stack(clips), torch.eye(3, 4).repeat(len(clips), 1, 1))
-
-    def _random_clip(self, shot: Shot, start: int, generator: np.random.Generator) -> list[Pair]:
-        gaps = self.clip_length - 1
-        spacings = [step for step in self.recipe.frame_steps if gaps * step < len(shot)] or [1]
-        start += int(generator.integers(self.clip_length))
-        return self._clip(shot, start, spacings[generator.integers(len(spacings))])
-
-    def _clip(self, shot: Shot, start: int, spacing: int) -> list[Pair]:
-        """A clip that would overrun starts earlier, and repeats the first frame if it must."""
-        start = min(start, len(shot) - 1 - (self.clip_length - 1) * spacing)
-        return [shot[max(start + frame * spacing, 0)] for frame in range(self.clip_length)]
-
-    def _load(
-        self, pairs: list[Pair], size: int, cuts: tuple[int, ...] = (0, 0, 0, 0), flip: bool = False
-    ) -> Tensor:
-        top, bottom, left, right = cuts
-        side = self.squares.side
-        frames = {}
-        for pair in set(pairs):
-            square = self.squares[pair]
-            # One item a pixel makes cropping and mirroring a plain copy.
-            item = np.uint32 if square.shape[2] == 4 else f"V{square.shape[2]}"
-            words = square.view(item)[top : side - bottom, left : side - right]
-            window = (words[:, ::-1] if flip else words).copy().view(np.uint8)
-            frames[pair] = resize(as_batch(window), size, size)[0].permute(1, 2, 0)
-        return torch.stack([frames[pair] for pair in pairs])
+        return Batch.of(samples, torch.from_numpy(np.stack(colours)).float())
 
 
 def _random_colours(strength: float, generator: np.random.Generator) -> np.ndarray:

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from ..files import atomic_path, remove_unfinished
 from ..formats import TRAINING_CHECKPOINT, check_version, read_torch_file
+from .recipes import Recipe
 
 VERSION = 2
 IMAGE_STAGE = "image-stage"  # The subfolder of a video network's first stage.
@@ -65,7 +66,8 @@ class RunFolder:
                 raise ValueError(f"a new run would replace {self.weights}; choose another folder")
             return None
         state = self.load()
-        before = _as_json(state["settings"])
+        # A setting that is newer than the run has a default that does what the run did.
+        before = _as_json(asdict(Recipe()) | state["settings"])
         changes = [
             f"{name} was {before.get(name)} and is now {value}"
             for name, value in _as_json(self.settings).items()
@@ -108,7 +110,6 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     """Adds the settings that version 1 lacked, at the values that stand for what it did."""
     added = {
         "started_in_version": 1,
-        "freeze_norms": False,
         "object_values": "",
         "ignore_values": "",
         "validation": None,

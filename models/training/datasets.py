@@ -15,7 +15,14 @@ from ..media.layouts import (
     split_qualifier,
     whole_splits,
 )
-from ..media.listing import Skipped, masks_by_stem, name_some, photos_by_stem
+from ..media.listing import (
+    MATLAB_SUFFIX,
+    Skipped,
+    boundaries_by_stem,
+    masks_by_stem,
+    name_some,
+    photos_by_stem,
+)
 from ..media.masks import Coding
 from .lists import find_lists, listed_splits
 
@@ -55,10 +62,16 @@ class _Item(NamedTuple):
 
 
 def find_parts(
-    root: Path, used: Collection[str], skipped: Skipped, image_set: str | None = None
+    root: Path,
+    used: Collection[str],
+    skipped: Skipped,
+    image_set: str | None = None,
+    edges: bool = False,
 ) -> list[Part]:
     """The stills and videos in `root`, by split. Only the `used` splits must be in good order."""
-    items = [item for folders in paired_folders(root) for item in _items(root, folders, skipped)]
+    items = [
+        item for folders in paired_folders(root) for item in _items(root, folders, skipped, edges)
+    ]
     splits = split_folders({item.place for item in items})
     whole = whole_splits(splits)
     homes = {item: _home(root, item, whole) for item in items}
@@ -84,19 +97,23 @@ def find_parts(
             _check_paired(members, homes)
         if shots := _shots(members, homes):
             parts.append(Part(split, name, shots))
+    if not parts and not edges and any(root.rglob(f"*{MATLAB_SUFFIX}")):
+        raise ValueError(f"{root}: found no masks, and MATLAB files are read only with --edges")
     if not parts:
         raise ValueError(f"{root}: found no photos with masks, such as images/ beside masks/")
     return parts
 
 
-def _items(root: Path, folders: tuple[Path, Path], skipped: Skipped) -> Iterator[_Item]:
+def _items(
+    root: Path, folders: tuple[Path, Path], skipped: Skipped, edges: bool
+) -> Iterator[_Item]:
     outer = folders[0].parent.relative_to(root).parts
     if split := split_qualifier(folders[0].name):
         outer += (split,)
     # DAVIS may hold each video at two resolutions.
     resolution = "480p" if (folders[0] / "480p").is_dir() else ""
     images = photos_by_stem(folders[0] / resolution, skipped)
-    masks = masks_by_stem(folders[1] / resolution, skipped)
+    masks = (boundaries_by_stem if edges else masks_by_stem)(folders[1] / resolution, skipped)
     for stem in images | masks:
         yield _Item(images.get(stem), masks.get(stem), folders, outer, tuple(stem.split("/")))
 

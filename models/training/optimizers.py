@@ -4,26 +4,27 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..networks.network import Network
 from .recipes import Recipe
 
 # Thinner kernels, such as depthwise ones, have no directions worth orthogonalising.
 MUON_MIN_RANK = 16
 
 
-def make_optimizers(network: Network, recipe: Recipe) -> dict[str, torch.optim.Optimizer]:
+def make_optimizers(
+    trained: nn.Module, backbone: nn.Module, recipe: Recipe
+) -> dict[str, torch.optim.Optimizer]:
     """By their names in a checkpoint."""
     decoupled = recipe.optimizer != "adam"
-    backbone = set(network.backbone.parameters())
+    in_backbone = set(backbone.parameters())
     groups: dict[tuple[bool, float, float], list[Tensor]] = {}
-    for name, parameter in network.named_parameters():
+    for name, parameter in trained.named_parameters():
         is_kernel = parameter.ndim > 1 and not name.endswith(".logits")
         rank = min(len(parameter), parameter[0].numel())
         orthogonalised = recipe.optimizer == "muon" and rank >= MUON_MIN_RANK
         decay = recipe.weight_decay if is_kernel or not decoupled else 0.0
-        share = recipe.backbone_rate if parameter in backbone else 1.0
+        share = recipe.backbone_rate if parameter in in_backbone else 1.0
         groups.setdefault((orthogonalised, share, decay), []).append(parameter)
 
     def chosen(orthogonalised: bool) -> list[dict[str, Any]]:

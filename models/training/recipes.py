@@ -28,6 +28,9 @@ class Recipe:
     batch_size: int = _setting(24, "images or clips a step, over all ranks", within=(1, math.inf))
     seed: int = _setting(0, "decides the first weights, the order and the augmentation")
     loss: tuple[str, ...] = _setting(("bce",), "terms to add up", choices=tuple(LOSSES))
+    side_loss: float = _setting(0.0, "PiDiNet: the weight of the same loss on each side map")
+    teacher: str = _setting("", "a DINOv2 model, by name or folder, for the backbone to imitate")
+    teacher_loss: float = _setting(1.0, "the weight of the distance from the teacher")
     precision: str = _setting(
         "auto", "auto is mixed where that is quicker", choices=("auto", "fp32", "bf16", "fp16")
     )
@@ -49,6 +52,7 @@ class Recipe:
     clip_norm: float = _setting(0.0, "the largest gradient norm; 0 for no limit")
     freeze_logits: int = _setting(0, "epochs before the branch logits start to learn")
     freeze_norms: bool = _setting(False, "keep the batch norms' statistics as they are")
+    freeze_offsets: bool = _setting(False, "DDNet: keep the offsets from learning")
     average: float = _setting(0.0, "decay of the weights' average; 0 for none", within=(0, 1))
 
     size: int = _setting(320, "the side of the square input", within=(SIZE_STEP, MAX_SIZE))
@@ -60,11 +64,22 @@ class Recipe:
     flip: bool = _setting(True, "mirror half of the samples")
     jitter: float = _setting(0.0, "the largest relative change of colour", within=(0, 1))
 
+    edges: bool = _setting(False, "the labels are edges: cut windows, and do not squash photos")
+    agreement: float = _setting(
+        0.3, "edges: the share of people that makes one; 0 to learn the share itself", within=(0, 1)
+    )
+    turn: float = _setting(0.0, "edges: the largest rotation, in degrees", within=(0, 180))
+    zoom: float = _setting(0.0, "edges: the largest relative change of scale", within=(0, 3))
+
     clip_length: int = _setting(8, "video networks: frames in a clip", within=(1, MAX_CLIP_LENGTH))
     frame_steps: tuple[int, ...] = _setting(
         (1, 4, 8), "video networks: how far apart a clip's frames may be", within=(1, math.inf)
     )
     image_stage: bool = _setting(True, "video networks: first train without temporal modules")
+    stills_per_clip: float = _setting(
+        0.0, "video networks: the most stills in a pass for each clip of video; 0 for all"
+    )
+    pan: bool = _setting(False, "video networks: move a still's crop from frame to frame")
 
     held_out: float = _setting(
         0.03, "the share of the training data to validate on, in place of a split", within=(0, 1)
@@ -81,6 +96,8 @@ class Recipe:
         object.__setattr__(self, "options", json.loads(json.dumps(self.options)))
         if self.start_size > self.size:
             raise ValueError(f"start_size {self.start_size} is larger than size {self.size}")
+        if self.edges and self.teacher:
+            raise ValueError("a teacher is for salient objects, and cannot be used with edges")
 
     def rate_at(self, step: int, steps: int) -> float:
         """The learning rate. One cycle rises and falls in straight lines."""
@@ -119,7 +136,7 @@ def _check(name: str, value: Any, rules: Any) -> None:
         if rules["choices"]:
             if item not in rules["choices"]:
                 raise ValueError(f"{name} must be one of {', '.join(rules['choices'])}, not {item}")
-        elif not (low <= item <= high and math.isfinite(item)):
+        elif not isinstance(item, str) and not (low <= item <= high and math.isfinite(item)):
             allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
             raise ValueError(f"{name} must be {allowed}, not {item}")
 
@@ -133,6 +150,18 @@ SDNET = Recipe(
 )
 STDNET = Recipe(epochs=60, batch_size=8, loss=("bce", "iou", "ssim"), backbone_rate=0.01, size=256)
 DDNET = Recipe(epochs=500, batch_size=16, loss=("mse",), lr=1e-4, milestones=(1.0,), size=224)
+PIDINET = Recipe(
+    epochs=20 * 32,  # The paper's epoch has each photo at 16 angles, mirrored and not.
+    loss=("balanced-bce",),
+    side_loss=1.0,
+    lr=5e-3,
+    weight_decay=1e-4,
+    milestones=(10 / 20, 16 / 20),
+    scales=(0.5, 1.0, 1.5),
+    edges=True,
+    turn=180,
+    cache=True,
+)
 SHORT = Recipe(
     epochs=22,
     batch_size=32,
@@ -151,6 +180,20 @@ SHORT = Recipe(
     jitter=0.1,
     cache=True,
     options={"norm": True},
+)
+SHORT_EDGES = replace(
+    SHORT,
+    epochs=10,
+    batch_size=8,
+    loss=("edge-bce",),
+    side_loss=0.2,
+    size=128,
+    start_size=0,
+    jitter=0.2,
+    edges=True,
+    turn=180,
+    zoom=0.5,
+    options={},
 )
 FINE_TUNE = Recipe(
     epochs=10,
@@ -179,8 +222,12 @@ def recipe_for(
     """
     if preset not in PRESETS:
         raise ValueError(f"preset must be one of {', '.join(PRESETS)}, not {preset}")
+    edges = changes.get("edges", finds_edges(network))
     if preset == "fine-tune":
-        recipe = _fine_tuning(network, trained_on)
+        recipe = _fine_tuning(trained_on, edges)
+    elif edges:
+        recipe = SHORT_EDGES if preset == "short" else PIDINET
+        recipe = recipe if finds_edges(network) else replace(recipe, side_loss=0.0)
     elif preset == "short":
         recipe = SHORT if network == "sdnet" else replace(SHORT, options={})
     elif network == "sdnet-a":
@@ -192,7 +239,7 @@ def recipe_for(
     return replace(recipe, **changes)
 
 
-def _fine_tuning(network: str, trained_on: Preprocessing | None) -> Recipe:
+def _fine_tuning(trained_on: Preprocessing | None, edges: bool) -> Recipe:
     if trained_on is None:
         raise ValueError("the fine-tune preset needs --weights for the whole network")
     return replace(
@@ -200,5 +247,6 @@ def _fine_tuning(network: str, trained_on: Preprocessing | None) -> Recipe:
         size=trained_on.size or FINE_TUNE.size,
         clip_length=trained_on.clip_length or FINE_TUNE.clip_length,
         # Edges are too few pixels for a loss that weighs all pixels alike.
-        loss=SDNET.loss if finds_edges(network) else FINE_TUNE.loss,
+        loss=SDNET.loss if edges else FINE_TUNE.loss,
+        edges=edges,
     )

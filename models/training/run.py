@@ -23,15 +23,16 @@ from ..media.masks import GivenValues, given_coding, values_text
 from ..networks.network import Network, Preprocessing
 from ..notices import notify
 from ..runtime import choose_device
+from ..storage import misfit
 from ..threads import usable_threads
-from .batches import Batches
 from .checkpoints import IMAGE_STAGE, RunFolder, exclusive_use, started_in_version
 from .datasets import Shot, fingerprint
-from .learner import Learner, Scores
+from .learner import Learner
 from .recipes import Recipe, recipe_for
 from .selection import Selection, choose_splits, find_codings
-from .squares import CachedSquares, Squares, cache_file, find_damaged
 from .stage import Pace, Stage
+from .supply import Supply, find_unreadable
+from .validation import Scores, validate
 from .world import World, join_world
 
 
@@ -41,6 +42,7 @@ def train(
     *,
     model: str | None = None,
     weights: StrPath | None = None,
+    backbone: StrPath | None = None,
     preset: str | None = None,
     train_on: str | Iterable[str] = "train",
     image_set: str | None = None,
@@ -62,8 +64,9 @@ def train(
         data: One or more data sets' folders.
         model: The network's name. By default the one in `weights`, or else SDNet.
         weights: Weights to start from, in place of random ones.
-        preset: "paper", "short" or "fine-tune". By default the last if `weights` are those of a
-            whole network, and else the first. `settings` change the fields of its `Recipe`.
+        backbone: Another network's weights, such as SDNet's "duts", whose backbone to start from.
+        preset: "paper", "short", "long" or "fine-tune". By default the last if `weights` are those
+            of a whole network, and else the first. `settings` change the fields of its `Recipe`.
         train_on: The splits to learn from, among "train", "val", "test" and "unlisted".
         image_set: The subfolder of ImageSets whose lists count, where there are several.
         object_values, ignore_values: The masks' values that are the object, and that do not
@@ -86,16 +89,24 @@ def train(
 
     with join_world(choose_device(device)) as world, ExitStack() as held:
         skipped = held.enter_context(counting_skipped()) if world.leads else Skipped()
-        # Version 1 had no fine-tuning or validation splits, and knew weights by name alone.
+        # Version 1 had no fine-tuning, edges or validation splits, and knew weights by name alone.
         version = world.from_leader(lambda: started_in_version(output))
         if version == 1:
             preset = preset or "paper"
+            settings = {"edges": False} | settings
         network, recipe, trained_on = _starting_point(model, weights, preset, settings)
+        if backbone:
+            _take_backbone(network, backbone, weights)
+        if recipe.edges and (network.takes_clips or coding != given_coding(None, None)):
+            refused = "a video network" if network.takes_clips else "the values of masks"
+            raise ValueError(f"training on edges does not take {refused}")
         validates = version > 1 and "held_out" not in settings
-        data_sets = choose_splits(roots, splits, validates, image_set, skipped)
+        data_sets = choose_splits(roots, splits, validates, image_set, skipped, recipe.edges)
 
         world.from_leader(lambda: held.enter_context(exclusive_use(output)))
-        codings = world.from_leader(lambda: find_codings(data_sets, coding, progress))
+        codings = None
+        if not recipe.edges:
+            codings = world.from_leader(lambda: find_codings(data_sets, coding, progress))
         selection = Selection(data_sets, codings, recipe.held_out)
         selection, faults = _readable(selection, recipe, cache, world, progress)
         training, validation = selection.divide()
@@ -107,6 +118,7 @@ def train(
             "model": network.name,
             "weights": weights
             and (Path(weights).name if version == 1 else weights_digest(network.name, weights)),
+            "backbone": backbone and weights_digest(DEFAULT_NETWORK, backbone),
             "data": fingerprint(selection.shots()),
             "validation": fingerprint(validation) if version > 1 else None,
             "object_values": values_text(coding.objects),
@@ -120,26 +132,22 @@ def train(
         if workers is None:
             workers = 0 if world.device.type == "cpu" else usable_threads()
         pace = Pace(workers, checkpoint_seconds, validate_every, progress)
-        squares = Squares(recipe.stored_size)
-        if recipe.cache:
-            squares = CachedSquares(
-                squares.side, selection.shots(), cache, progress and world.leads
-            )
+        supply = Supply.of(recipe, selection.shots(), cache, world, progress and world.leads)
 
         def stage(network: Network, recipe: Recipe, folder: RunFolder, stills: bool) -> Stage:
             length = 1 if stills or not network.takes_clips else recipe.clip_length
             learned = _stills_if_any(training) if stills else training
             return Stage(
                 Learner(network, recipe, world),
-                Batches(learned, squares, recipe, length, world.rank, world.ranks),
-                Batches(validation, squares, recipe, length, 0, world.ranks),
+                supply.batches(learned, length, world.rank, world.ranks),
+                supply.batches(validation, length, 0, world.ranks),
                 folder,
                 pace,
             )
 
         start = None
         if trained_on and world.leads:
-            start = _score_start(network, trained_on, recipe, validation, squares, world)
+            start = _score_start(network, trained_on, supply, validation, world)
         if network.takes_clips and recipe.image_stage and saved is None:
             spatial = _sized(create(network.name, temporal=None), recipe)
             copy_matching_weights(network, spatial)
@@ -171,29 +179,33 @@ def _starting_point(
     trained_on = None if network.training else network.preprocessing
     preset = preset or ("fine-tune" if trained_on else "paper")
     recipe = replace(recipe_for(name, preset, trained_on, **settings), options=options)
-    network = _sized(network, recipe)
-    if preset == "fine-tune" and trained_on and not trained_on.size and "size" not in settings:
-        network.preprocessing = trained_on  # PiDiNet goes on running at each photo's own size.
-    return network, recipe, trained_on
+    return _sized(network, recipe), recipe, trained_on
+
+
+def _take_backbone(network: Network, source: StrPath, weights: StrPath | None) -> None:
+    if weights:
+        raise ValueError("give weights or a backbone to start from, not both")
+    state = trained_network(None, source).backbone.state_dict()
+    if problem := misfit(state, network.backbone):
+        raise ValueError(f"the backbone of {source} does not fit {network.name}: {problem}")
+    network.backbone.load_state_dict(state)
 
 
 def _score_start(
     network: Network,
     trained_on: Preprocessing,
-    recipe: Recipe,
+    supply: Supply,
     validation: list[Shot],
-    squares: Squares,
     world: World,
 ) -> Scores:
     """The held-out scores to beat: those of the starting weights at their own size."""
     if not validation:
         notify("nothing is held out, so the run cannot tell whether it improves on its start")
+    recipe = supply.recipe
     size = trained_on.size or recipe.size
-    if size > squares.side:
-        squares = Squares(size)
     length = recipe.clip_length if network.takes_clips else 1
-    batches = Batches(validation, squares, recipe, length, 0, world.ranks)
-    return Learner(network, recipe, World(world.device)).validate(batches.plain(size))
+    batches = supply.at_least(size).batches(validation, length, 0, world.ranks)
+    return validate(Learner(network, recipe, World(world.device)), batches, size)
 
 
 def _readable(
@@ -202,13 +214,7 @@ def _readable(
     """Less its damaged pairs, which would stop the run at one step on every try."""
     shots = selection.shots()
     pairs = [pair for shot in shots for pair in shot]
-
-    def check() -> dict[int, str]:
-        if recipe.cache and cache_file(recipe.stored_size, shots, cache).exists():
-            return {}
-        return find_damaged(pairs, progress)
-
-    faults = world.from_leader(check)
+    faults = world.from_leader(lambda: find_unreadable(recipe, shots, cache, progress))
     selection = replace(selection, damaged=frozenset(pairs[index] for index in faults))
     if not selection.divide()[0]:
         raise ValueError(f"no photo and mask can be read: {name_some(faults.values(), 3)}")
@@ -220,9 +226,8 @@ def _readable(
 def _sized(network: Network, recipe: Recipe) -> Network:
     """Has the network, and so its weights file, ask for the input that it is trained on."""
     clip_length = network.preprocessing.clip_length and recipe.clip_length
-    network.preprocessing = replace(
-        network.preprocessing, size=recipe.size, clip_length=clip_length
-    )
+    size = None if recipe.edges else recipe.size
+    network.preprocessing = replace(network.preprocessing, size=size, clip_length=clip_length)
     return network
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,17 +29,19 @@ class DataSet(NamedTuple):
 
 @dataclass(frozen=True)
 class Selection:
-    """`codings` has an entry for each of `data_sets`."""
+    """`codings` has an entry for each of `data_sets`, or is None where the labels are edges."""
 
     data_sets: list[DataSet]
-    codings: list[Coding]
+    codings: list[Coding] | None
     share: float  # Held out of the training data, if there is no validation split.
     damaged: frozenset[Pair] = frozenset()
 
     def _gather(self, parts: Callable[[DataSet], list[Part]]) -> list[Shot]:
         shots = (
             tuple(pair._replace(coding=coding) for pair in shot)
-            for data_set, coding in zip(self.data_sets, self.codings, strict=True)
+            for data_set, coding in zip(
+                self.data_sets, self.codings or repeat(Coding()), strict=False
+            )
             for shot in _shots(parts(data_set))
         )
         whole = (tuple(pair for pair in shot if pair not in self.damaged) for shot in shots)
@@ -59,12 +62,12 @@ class Selection:
 
     def report(self) -> Iterator[str]:
         uses = ("for training", "for validation", "not used")
-        for data_set, coding in zip(self.data_sets, self.codings, strict=True):
+        for data_set, coding in zip(self.data_sets, self.codings or repeat(Coding()), strict=False):
             for use, parts in zip(uses, data_set[1:], strict=True):
                 for part in parts:
                     split = f" ({part.split})" if part.split else ""
                     yield f"found {_amount(part.shots)} in {part.source}{split}: {use}"
-            if data_set.training or data_set.validation:
+            if self.codings and (data_set.training or data_set.validation):
                 yield f"masks of {data_set.root}: {describe(coding)}"
         training, validation = self.divide()
         yield f"training on {_amount(training)}; holding out {_amount(validation)}"
@@ -76,6 +79,7 @@ def choose_splits(
     validates: bool,
     image_set: str | None,
     skipped: Skipped,
+    edges: bool = False,
 ) -> list[DataSet]:
     """Sorts what `roots` hold by its use. Unless `validates`, no validation split is used."""
     if not train_on or not set(train_on) <= set(TRAINABLE):
@@ -86,7 +90,7 @@ def choose_splits(
     names_count = any(split not in SPLITS[1:] for split in named.values())
     data_sets = []
     for root, outer in named.items():
-        parts = find_parts(root, {*train_on, *validating}, skipped, image_set)
+        parts = find_parts(root, {*train_on, *validating}, skipped, image_set, edges)
         if outer in SPLITS[1:] and names_count:
             parts = [p._replace(split=outer) if p.split in (None, "train") else p for p in parts]
         training = [part for part in parts if (part.split or "train") in train_on]

@@ -12,12 +12,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..extras import require
-from ..notices import notify
 from ..progress import progress_bar
 from ..storage import save
 from .batches import Batch, Batches
 from .checkpoints import RunFolder
-from .learner import Learner, Scores
+from .learner import Learner
+from .validation import Scores, validate, warn_if_worse
 
 NORM_FRAMES = 384  # Enough for batch-norm statistics. The final weights get four times as many.
 PICTURES = 8
@@ -110,7 +110,7 @@ class Stage:
             self._checkpoint()
             self._say(f"wrote {self.folder.weights}")
             if self.start:
-                _compare(self.start, scores)
+                warn_if_worse(self.start, scores)
 
     def _seed_torch(self) -> None:
         """Dropout and its kin depend on the step alone, like the batches."""
@@ -131,7 +131,7 @@ class Stage:
         learner.measure_norms(batches.augmented(step, size) for step in range(count))
 
         shown = self.validation if self.validation.starts else batches
-        images, masks, logits = learner.predict(next(shown.plain(size)))
+        (images, masks, _), logits = learner.predict(next(shown.plain(size)))
         if not logits.isfinite().all():
             raise learner.divergence("the network's output is not finite")
         rows = torch.cat(
@@ -140,7 +140,7 @@ class Stage:
         picture = torch.cat(list(rows[:: batches.clip_length][:PICTURES]), 2)
         self._curves.add_image("photo, mask, prediction", picture, learner.step)
 
-        scores = learner.validate(self.validation.plain(size))
+        scores = validate(learner, self.validation, size)
         self._plot(scores)
         save(learner.result, self.folder.weights)
         facts = [f"epoch {learner.step // batches.epoch_steps}/{learner.recipe.epochs}"]
@@ -159,14 +159,3 @@ class Stage:
 
 def _facts(scores: Scores) -> list[str]:
     return [f"held-out {name} {score:.4f}" for name, score in scores.items()]
-
-
-def _compare(start: Scores, end: Scores) -> None:
-    if round(end["mae"], 4) > round(start["mae"], 4) or round(end["iou"], 4) < round(
-        start["iou"], 4
-    ):
-        notify(
-            f"the run ended worse than it started: held-out MAE went from {start['mae']:.4f} to "
-            f"{end['mae']:.4f}, and IoU from {start['iou']:.4f} to {end['iou']:.4f}. Keep the "
-            "starting weights, or try a lower --lr or more data"
-        )

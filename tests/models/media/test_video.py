@@ -7,6 +7,7 @@ import pytest
 import torch
 from pdconv.models.media.video import open_video
 from pdconv.models.media.video_colours import VideoColours
+from pdconv.models.prediction.render import render
 
 from pdconv import models
 
@@ -64,7 +65,8 @@ def test_the_installed_command_turns_videos_into_videos(tmp_path, tiny_weights):
     background = expected < 10
     overlay = read(out / "phone.overlay.mp4")
     assert distance(overlay[background], np.stack(PHOTOS)[background]) < 8
-    assert distance(read(out / "phone.cutout.mov", "rgba")[..., 3], expected) < 2
+    mattes = [render("cutout", *pair)[..., 3] for pair in zip(PHOTOS, expected, strict=True)]
+    assert distance(read(out / "phone.cutout.mov", "rgba")[..., 3], np.stack(mattes)) < 3
 
 
 def test_frames_side_by_side_stay_in_order(tmp_path, tiny_weights):

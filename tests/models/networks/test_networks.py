@@ -224,3 +224,17 @@ def test_bad_input(name, x, error, message):
 def test_bad_options(name, options, message):
     with pytest.raises(ValueError, match=message):
         models.create(name, **options)
+
+
+@pytest.mark.parametrize("name", ["pidinet-tiny", "pidinet-tiny-l"])
+def test_pidinets_side_maps_are_those_that_it_mixes(name):
+    network = models.create(name).double()
+    x = torch.randn(2, 3, 19, 26, dtype=torch.float64)
+    quick = network.with_side_maps(x)
+    mixed = []
+    with network.head.mix.register_forward_pre_hook(lambda _, inputs: mixed.append(inputs[0])):
+        expected = torch.cat([network(x), *mixed], 1)
+        torch.testing.assert_close(network.with_side_maps(x), expected)
+    torch.testing.assert_close(quick, expected)
+    with pytest.raises(ValueError, match="folding has merged the side maps"):
+        pdconv.fold(network.eval()).with_side_maps(x)

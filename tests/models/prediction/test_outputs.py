@@ -4,6 +4,7 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image, ImageCms
+from scipy.ndimage import maximum_filter, minimum_filter
 
 from pdconv import models
 
@@ -21,8 +22,12 @@ def test_mask_overlay_and_cutout(tmp_path, predict):
     )
     assert distance(mask, truth) < 25
     assert np.array_equal(mask, np.where(grey >= 128, 255, 0))
-    assert np.array_equal(cutout[..., 3], grey)
-    assert np.array_equal(cutout[grey > 0, :3], photo[grey > 0])
+    inside, outside = minimum_filter(mask, 3) > 0, maximum_filter(mask, 3) == 0
+    assert grey[inside].min() < 250 and grey[outside].max() > 5
+    assert (cutout[inside, 3] == 255).all() and not cutout[outside].any()
+    rim = cutout[~inside & ~outside, 3]
+    assert rim.min() > 0 and rim.max() < 255
+    assert np.array_equal(cutout[~outside, :3], photo[~outside])
     assert distance(overlay[grey < 20], photo[grey < 20]) < 6
     assert distance(overlay[grey > 200], photo[grey > 200]) > 40
     assert not pixels(tmp_path / "out/b.cutout.png")[::2].any()

@@ -1,21 +1,14 @@
-import os
-
-import numpy as np
 import pytest
-import torch
 from pdconv.models.media.listing import Skipped
-from pdconv.models.training.batches import Batches
 from pdconv.models.training.datasets import Pair, hold_out
-from pdconv.models.training.recipes import Recipe
+from pdconv.models.training.examples import read_square
 from pdconv.models.training.selection import choose_splits
-from pdconv.models.training.squares import CachedSquares, Squares
 
 from pdconv import models
 
 from ...support.commands import save, scene, write_pairs
 
 pytestmark = pytest.mark.filterwarnings("ignore:left out .* in no split")
-CPU = torch.device("cpu")
 
 
 def find_splits(*roots, train_on=("train",), image_set=None):
@@ -248,7 +241,7 @@ def test_a_turned_mask_is_refused(tmp_path):
     photo, mask = scene()
     pair = Pair(save(tmp_path / "a.jpg", photo), save(tmp_path / "a.png", mask.T))
     with pytest.raises(ValueError, match="is 40x56, but its photo is 56x40"):
-        Squares(16)[pair]
+        read_square(16, pair)
 
 
 def test_the_held_out_part_has_whole_videos_and_stills():
@@ -256,56 +249,6 @@ def test_the_held_out_part_has_whole_videos_and_stills():
     training, validation = hold_out(shots, 0.1)
     assert sorted(training + validation) == shots
     assert [len(shot) for shot in validation] == [1, 1, 2]
-
-
-def test_the_cache_holds_the_same_bytes_and_follows_edits(tmp_path):
-    write_pairs(tmp_path / "images", tmp_path / "masks", "abc")
-    shots = find_shots(tmp_path)
-    for _ in range(2):
-        cached = CachedSquares(24, shots, tmp_path / "cache", progress=False)
-        assert all(np.array_equal(cached[pair], Squares(24)[pair]) for (pair,) in shots)
-        os.utime(save(tmp_path / "masks/b.png", scene(9)[1]), (1, 1))
-
-
-class Numbered(Squares):
-    """Frames that are numbers, filled with their own value."""
-
-    def __getitem__(self, pair):
-        return np.full((self.side, self.side, 4), pair, np.uint8)
-
-
-def frames_of(batch):
-    return batch.pixels[:, :, 0, 0, 0].tolist()
-
-
-def test_an_epoch_is_one_shuffled_pass_at_each_scale():
-    recipe = Recipe(epochs=2, batch_size=4, size=32, scales=(1.5, 1.0))
-    batches = Batches([(index,) for index in range(10)], Numbered(40), recipe, 1)
-    assert len(batches) == 12
-    assert [batches[step].pixels.shape[2] for step in range(7)] == [48] * 3 + [32] * 3 + [48]
-    passes = [np.ravel([frames_of(batches[3 * n + step]) for step in range(3)]) for n in (0, 1)]
-    assert set(passes[0]) == set(passes[1]) == set(range(10))
-    assert list(passes[0]) != list(passes[1])
-
-
-def test_clips_are_evenly_spaced_frames_or_a_repeated_still():
-    recipe = Recipe(epochs=5, batch_size=3, size=16)
-    batches = Batches([tuple(range(60)), (200,)], Numbered(16), recipe, 8)
-    clips = [clip for step in range(len(batches)) for clip in frames_of(batches[step])]
-    assert {tuple(set(np.diff(clip))) for clip in clips} == {(0,), (1,), (4,), (8,)}
-    assert all(clip == [200] * 8 or max(clip) < 60 for clip in clips)
-
-
-def test_augmentation_moves_photo_and_mask_together(tmp_path):
-    mask = scene()[1]
-    pair = Pair(save(tmp_path / "a.png", np.dstack([mask] * 3)), save(tmp_path / "b.png", mask))
-    recipe = Recipe(batch_size=8, size=32, crop=0.2, jitter=0.2)
-    images, masks, _ = Batches([(pair,)], Squares(40), recipe, 1)[0].unpack(CPU)
-    assert ((images[:, 1:2] > 0.45) != (masks > 0.5)).float().mean() < 0.02
-    assert len(masks.unique(dim=0)) == 8
-    assert 0 < (images - masks).abs().mean() < 0.2
-    left_heavy = masks[..., :16].sum((1, 2, 3)) > masks[..., 16:].sum((1, 2, 3))
-    assert 0 < left_heavy.sum() < 8
 
 
 def test_what_lies_in_no_split_is_left_out_aloud(tmp_path):

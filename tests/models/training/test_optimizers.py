@@ -32,7 +32,9 @@ def test_muon_takes_the_wide_kernels_and_adam_all_else():
     names = {parameter.data_ptr(): name for name, parameter in network.named_parameters()}
     adam, muon = (
         [names[p.data_ptr()] for group in optimizer.param_groups for p in group["params"]]
-        for optimizer in make_optimizers(network, recipe_for("sdnet", "short")).values()
+        for optimizer in make_optimizers(
+            network, network.backbone, recipe_for("sdnet", "short")
+        ).values()
     )
     assert sorted(adam + muon) == sorted(names.values())
     assert all(name in muon for name in names.values() if name.endswith("pointwise.weight"))
