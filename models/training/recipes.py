@@ -187,13 +187,17 @@ SHORT_EDGES = replace(
     batch_size=8,
     loss=("edge-bce",),
     side_loss=0.2,
+    lr=1.2e-2,
     size=128,
     start_size=0,
     jitter=0.2,
     edges=True,
-    turn=180,
-    zoom=0.5,
+    agreement=0,
+    zoom=0.3,
     options={},
+)
+LONG_EDGES = replace(
+    SHORT_EDGES, epochs=60, batch_size=6, lr=8e-3, weight_decay=0.1, size=160, turn=15, zoom=0.4
 )
 FINE_TUNE = Recipe(
     epochs=10,
@@ -210,7 +214,7 @@ FINE_TUNE = Recipe(
     jitter=0.1,
     held_out=0.1,
 )
-PRESETS = ("paper", "short", "fine-tune")
+PRESETS = ("paper", "short", "long", "fine-tune")
 
 
 def recipe_for(
@@ -226,7 +230,7 @@ def recipe_for(
     if preset == "fine-tune":
         recipe = _fine_tuning(trained_on, edges)
     elif edges:
-        recipe = SHORT_EDGES if preset == "short" else PIDINET
+        recipe = {"paper": PIDINET, "short": SHORT_EDGES, "long": LONG_EDGES}[preset]
         recipe = recipe if finds_edges(network) else replace(recipe, side_loss=0.0)
     elif preset == "short":
         recipe = SHORT if network == "sdnet" else replace(SHORT, options={})
