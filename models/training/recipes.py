@@ -194,9 +194,31 @@ SHORT_EDGES = replace(
     edges=True,
     agreement=0,
     zoom=0.3,
-    options={},
 )
-LONG_EDGES = replace(
+SHIPPED = replace(
+    SHORT,
+    epochs=17,
+    loss=("boundary-bce", "iou"),
+    teacher="facebook/dinov2-small",
+    teacher_loss=2.0,
+    size=192,
+    start_size=96,
+)
+SHIPPED_VIDEO = replace(
+    SHORT,
+    epochs=4,
+    batch_size=2,
+    loss=SHIPPED.loss,
+    lr=3e-3,
+    backbone_rate=0.1,
+    size=SHIPPED.size,
+    start_size=0,
+    jitter=0.2,
+    frame_steps=(1, 2, 4),
+    stills_per_clip=1,
+    pan=True,
+)
+SHIPPED_EDGES = replace(
     SHORT_EDGES, epochs=60, batch_size=6, lr=8e-3, weight_decay=0.1, size=160, turn=15, zoom=0.4
 )
 FINE_TUNE = Recipe(
@@ -214,7 +236,7 @@ FINE_TUNE = Recipe(
     jitter=0.1,
     held_out=0.1,
 )
-PRESETS = ("paper", "short", "long", "fine-tune")
+PRESETS = ("paper", "short", "shipped", "fine-tune")
 
 
 def recipe_for(
@@ -229,18 +251,27 @@ def recipe_for(
     edges = changes.get("edges", finds_edges(network))
     if preset == "fine-tune":
         recipe = _fine_tuning(trained_on, edges)
-    elif edges:
-        recipe = {"paper": PIDINET, "short": SHORT_EDGES, "long": LONG_EDGES}[preset]
-        recipe = recipe if finds_edges(network) else replace(recipe, side_loss=0.0)
-    elif preset == "short":
-        recipe = SHORT if network == "sdnet" else replace(SHORT, options={})
-    elif network == "sdnet-a":
-        recipe = replace(SDNET, size=384)
     else:
-        recipe = {"stdnet": STDNET, "ddnet": DDNET}.get(network.partition("-")[0], SDNET)
+        recipe = _from_nothing(network, edges)[preset]
     changes["options"] = recipe.options | changes.get("options", {})
     changes.setdefault("start_size", min(recipe.start_size, changes.get("size", recipe.size)))
     return replace(recipe, **changes)
+
+
+def _from_nothing(network: str, edges: bool) -> dict[str, Recipe]:
+    """The network's other presets."""
+    family = network.partition("-")[0]
+    if edges:
+        recipes = {"paper": PIDINET, "short": SHORT_EDGES, "shipped": SHIPPED_EDGES}
+    else:
+        sdnet = replace(SDNET, size=384) if network == "sdnet-a" else SDNET
+        paper = {"stdnet": STDNET, "ddnet": DDNET}.get(family, sdnet)
+        shipped = SHIPPED_VIDEO if family == "stdnet" else SHIPPED
+        recipes = {"paper": paper, "short": SHORT, "shipped": shipped}
+    # Only SDNet has the option of norms, and only PiDiNet has side maps.
+    lacking: dict[str, Any] = {} if network == "sdnet" else {"options": {}}
+    lacking |= {} if finds_edges(network) else {"side_loss": 0.0}
+    return {preset: replace(recipe, **lacking) for preset, recipe in recipes.items()}
 
 
 def _fine_tuning(trained_on: Preprocessing | None, edges: bool) -> Recipe:
