@@ -76,6 +76,8 @@ class Recipe:
         (1, 4, 8), "video networks: how far apart a clip's frames may be", within=(1, math.inf)
     )
     image_stage: bool = _setting(True, "video networks: first train without temporal modules")
+    image_epochs: int = _setting(0, "video networks: the first stage's own epochs, if not 0")
+    image_batch_size: int = _setting(0, "video networks: its own batch size, if not 0")
     stills_per_clip: float = _setting(
         0.0, "video networks: the most stills in a pass for each clip of video; 0 for all"
     )
@@ -110,6 +112,14 @@ class Recipe:
         """The input's side before scaling. It spends equally long at each size on its way up."""
         sizes = [*range(self.start_size or self.size, self.size, SIZE_STEP), self.size]
         return max(sizes[min(step * len(sizes) // steps, len(sizes) - 1)], SIZE_STEP)
+
+    def for_image_stage(self, has_trained_backbone: bool) -> "Recipe":
+        return replace(
+            self,
+            epochs=self.image_epochs or self.epochs,
+            batch_size=self.image_batch_size or self.batch_size,
+            backbone_rate=self.backbone_rate if has_trained_backbone else 1.0,
+        )
 
     @property
     def stored_size(self) -> int:
@@ -206,15 +216,18 @@ SHIPPED = replace(
 )
 SHIPPED_VIDEO = replace(
     SHORT,
-    epochs=4,
-    batch_size=2,
+    epochs=8,
+    batch_size=8,
     loss=SHIPPED.loss,
     lr=3e-3,
     backbone_rate=0.1,
     size=SHIPPED.size,
-    start_size=0,
+    start_size=128,
     jitter=0.2,
+    clip_length=4,
     frame_steps=(1, 2, 4),
+    image_epochs=1,
+    image_batch_size=16,
     stills_per_clip=1,
     pan=True,
 )

@@ -137,10 +137,11 @@ def train(
         def stage(network: Network, recipe: Recipe, folder: RunFolder, stills: bool) -> Stage:
             length = 1 if stills or not network.takes_clips else recipe.clip_length
             learned = _stills_if_any(training) if stills else training
+            source = replace(supply, recipe=recipe)
             return Stage(
                 Learner(network, recipe, world),
-                supply.batches(learned, length, world.rank, world.ranks),
-                supply.batches(validation, length, 0, world.ranks),
+                source.batches(learned, length, world.rank, world.ranks),
+                source.batches(validation, length, 0, world.ranks),
                 folder,
                 pace,
             )
@@ -152,7 +153,9 @@ def train(
             spatial = _sized(create(network.name, temporal=None), recipe)
             copy_matching_weights(network, spatial)
             first_folder = replace(folder, path=output / IMAGE_STAGE)
-            first = stage(spatial, replace(recipe, backbone_rate=1.0), first_folder, stills=True)
+            first = stage(
+                spatial, recipe.for_image_stage(bool(backbone)), first_folder, stills=True
+            )
             first.run(world.from_leader(first_folder.read))
             copy_matching_weights(first.learner.result, network)
         replace(stage(network, recipe, folder, stills=False), start=start).run(saved)

@@ -68,11 +68,17 @@ def test_a_video_network_starts_from_sdnets_backbone(
     tmp_path, stills, tiny_weights, fails, monkeypatch
 ):
     started = []
-    monkeypatch.setattr(Stage, "run", lambda stage, _: started.append(stage.learner.network))
-    models.train(stills, tmp_path / "run", model="stdnet", backbone="duts", progress=False)
+    monkeypatch.setattr(Stage, "run", lambda stage, _: started.append(stage))
+    models.train(
+        stills, tmp_path / "run", model="stdnet", backbone="duts", preset="shipped", epochs=3
+    )
+    assert [(len(stage.training), len(stage.training.slots)) for stage in started] == [
+        (1, 16),
+        (6, 8),
+    ]
+    assert {stage.learner.recipe.backbone_rate for stage in started} == {0.1}
     shipped = models.create("sdnet", "duts").backbone.state_dict()
-    assert len(started) == 2
-    for network in started:
+    for network in (stage.learner.network for stage in started):
         assert all(
             shipped[key].equal(value) for key, value in network.backbone.state_dict().items()
         )
