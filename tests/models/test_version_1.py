@@ -12,6 +12,7 @@ from pdconv import models
 
 from ..support.commands import curve, save, scene, write_pairs
 
+FIXTURES = Path(__file__).with_name("fixtures")
 # The names and shapes of the tensors that each network's files hold.
 LAYOUTS = [
     ("sdnet", {}, "5d4dd2bedf08"),
@@ -37,12 +38,13 @@ def test_each_network_keeps_its_tensors(name, options, digest):
     assert hashlib.sha256(repr(layout).encode()).hexdigest()[:12] == digest
 
 
-def test_the_shipped_weights_keep_their_meaning():
-    network = models.create("sdnet", "duts")
+def test_a_file_of_weights_keeps_its_meaning():
+    """Version 0.1.0 wrote the fixture, and gave these logits from it."""
+    network = models.load(FIXTURES / "weights-v1.safetensors")
     assert network.preprocessing == models.Preprocessing(176)
     image = torch.arange(3.0 * 32 * 32).mul(0.37).sin().view(1, 3, 32, 32)
-    expected = [-6.131, -5.79, -5.491, -4.819, -4.186, -4.7, -3.285, -3.227, -2.42]
-    assert network(image)[0, 0, ::12, ::12].flatten().tolist() == pytest.approx(expected, abs=2e-3)
+    expected = [0.349, 0.365, 0.338, 0.332, 0.347, 0.352, 0.32, 0.349, 0.345]
+    assert network(image)[0, 0, ::12, ::12].flatten().tolist() == pytest.approx(expected, abs=6e-4)
 
 
 def test_a_checkpoint_resumes(tmp_path):
@@ -50,7 +52,7 @@ def test_a_checkpoint_resumes(tmp_path):
     for seed in range(4):  # A run knows its data by names and sizes, which BMP holds still.
         for folder, pixels in zip(("images", "masks"), scene(seed), strict=True):
             save(tmp_path / f"data/{folder}/{seed}.bmp", pixels)
-    run, fixture = tmp_path / "run", Path(__file__).with_name("fixtures") / "checkpoint-v1.pt.xz"
+    run, fixture = tmp_path / "run", FIXTURES / "checkpoint-v1.pt.xz"
     run.mkdir()
     (run / "checkpoint.pt").write_bytes(lzma.decompress(fixture.read_bytes()))
     options = {"width": 0.07, "branches": "pidinet"}

@@ -69,13 +69,10 @@ def test_a_video_network_starts_from_sdnets_backbone(
 ):
     started = []
     monkeypatch.setattr(Stage, "run", lambda stage, _: started.append(stage))
-    models.train(
-        stills, tmp_path / "run", model="stdnet", backbone="duts", preset="shipped", epochs=3
-    )
-    assert [(len(stage.training), len(stage.training.slots)) for stage in started] == [
-        (1, 16),
-        (6, 8),
-    ]
+    recipe = {"model": "stdnet", "backbone": "duts", "preset": "shipped", "epochs": 3}
+    models.train(stills, tmp_path / "run", progress=False, **recipe)
+    steps_and_sizes = [(len(stage.training), len(stage.training.slots)) for stage in started]
+    assert steps_and_sizes == [(1, 16), (6, 8)]
     assert {stage.learner.recipe.backbone_rate for stage in started} == {0.1}
     shipped = models.create("sdnet", "duts").backbone.state_dict()
     for network in (stage.learner.network for stage in started):
