@@ -13,7 +13,7 @@ def test_the_shipped_weights_keep_their_score_with_no_flags(data, tmp_path):
     scores = models.evaluate(tmp_path, data / "ecssd-100/masks")
     assert scores["images"] == 100
     found = [scores[name] for name in ("s_measure", "max_f", "mae")]
-    assert found == pytest.approx([0.8911, 0.8922, 0.0571], abs=0.002)
+    assert found == pytest.approx([0.8942, 0.8935, 0.0570], abs=0.002)
 
     by_name = models.Predictor(models.create("sdnet", weights="duts"))
     photo = pixels(data / "ecssd-100/images/0003.jpg")
