@@ -78,7 +78,7 @@ def test_mistakes_get_one_line(tmp_path, refuses, fails, tiny_weights):
     assert "no device cuda:99" in refuses(photo, *out, "--device", "cuda:99")
     assert "it fits sdnet" in refuses(photo, *out, "--model", "pidinet")
     assert "no device gpu" in refuses(photo, *out, "--device", "gpu")
-    assert "pdconv train --model stdnet" in fails("predict", photo, *out, "--model", "stdnet")
+    assert "pdconv train --model ddnet" in fails("predict", photo, *out, "--model", "ddnet")
 
 
 def test_an_unnamed_checkpoint_is_told_its_network(data, tmp_path, fails):
