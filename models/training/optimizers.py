@@ -1,11 +1,14 @@
 """The optimisers that a recipe names. Each group has a "share" of the learning rate."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from ..runtime import is_bf16_cpu
 from .recipes import Recipe
 
 # Thinner kernels, such as depthwise ones, have no directions worth orthogonalising.
@@ -59,6 +62,23 @@ class KernelMuon(torch.optim.Muon):
     def take_gradients(self) -> None:
         for view, kernel in self._kernels.items():
             view.grad = None if kernel.grad is None else kernel.grad.view_as(view)
+
+    def step(self, closure: Any = None) -> Any:
+        device = next(iter(self._kernels)).device
+        emulates_bf16 = device.type == "cpu" and not is_bf16_cpu(device)
+        with _WithoutBf16() if emulates_bf16 else nullcontext():
+            return super().step(closure)
+
+
+class _WithoutBf16(TorchFunctionMode):
+    """Muon has no option for its products' type, and emulated bf16 outlasts the backward pass."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.bfloat16:
+            return args[0].clone()  # Muon overwrites the result.
+        return func(*args, **(kwargs or {}))
 
 
 class Together:

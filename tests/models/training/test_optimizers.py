@@ -41,7 +41,10 @@ def test_muon_takes_the_wide_kernels_and_adam_all_else():
     assert not [name for name in muon if "depthwise" in name or "bias" in name or "norm" in name]
 
 
-def test_a_kernel_moves_as_its_matrix_does_under_pytorchs_muon():
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_a_kernel_moves_as_its_matrix_does_under_pytorchs_muon(monkeypatch, has_bf16):
+    monkeypatch.setattr("pdconv.models.training.optimizers.is_bf16_cpu", lambda _: has_bf16)
+    torch.manual_seed(0)
     kernel = torch.nn.Parameter(torch.randn(16, 4, 3, 3))
     matrix = torch.nn.Parameter(kernel.detach().flatten(1).clone())
     ours = KernelMuon([{"params": [kernel]}])
@@ -53,7 +56,8 @@ def test_a_kernel_moves_as_its_matrix_does_under_pytorchs_muon():
         ours.take_gradients()
         ours.step()
         theirs.step()
-    assert kernel.flatten(1).equal(matrix) and not matrix.equal(start)
+    error = (kernel.flatten(1) - matrix).norm() / (matrix - start).norm()
+    assert error == 0 if has_bf16 else 0 < error < 0.05
 
 
 def test_muon_resumes_exactly():
