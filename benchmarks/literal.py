@@ -9,6 +9,8 @@ from pdconv.models.networks import attention, backbone, ddnet, decoder, imagenet
 from pdconv.models.networks.steps import resize
 from torch import Tensor, nn
 
+from pdconv.extending import PlainConv2d
+
 from .stock import LAYERS, Stock
 
 
@@ -127,6 +129,8 @@ def to_stock(module: nn.Module, fold: bool) -> nn.Module:
     """Swaps our modules for their stock forms, in place. The parameters stay the same objects."""
     for name, child in module.named_children():
         setattr(module, name, to_stock(child, fold))
+    if isinstance(module, PlainConv2d):
+        return module.folded(fused=False)
     for kind, form in SWAPS.items():
         if isinstance(module, kind):
             return form(module, fold)

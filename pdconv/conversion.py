@@ -12,6 +12,7 @@ from .layers.image import DiffConv2d
 from .migrations import untie_for_logits
 from .ops.checks import widened
 from .patterns import DEFAULT_BRANCHES, IDENTITY, Branch
+from .plain import PlainConv2d
 from .plan import as_branches
 from .replacing import inherit, private_copy
 
@@ -55,7 +56,8 @@ def convert(
     candidates = [
         (name, module)
         for name, module in model.named_modules(remove_duplicate=False)
-        if type(module) is nn.Conv2d
+        if isinstance(module, nn.Conv2d)
+        and type(module) in (nn.Conv2d, PlainConv2d)
         and module.kernel_size == (3, 3)
         and isinstance(module.weight, nn.Parameter)
         and "forward" not in vars(module)

@@ -5,10 +5,12 @@ from .dcr.norms import norm_affine
 from .folding import absorb_norm, merge_norm
 from .held import conv_settings, is_plain, is_plain_conv, is_plain_norm, refresh_weights
 from .layers.leaf import as_leaf
+from .plain import PlainConv2d
 from .torch_private import child_of, parameter_of
 
 __all__ = [
     "Countable",
+    "PlainConv2d",
     "absorb_norm",
     "as_leaf",
     "child_of",

@@ -71,19 +71,19 @@ def conv_settings(size: int = 1, stride: int = 1, padding: int = 0, dilation: in
 
 def is_plain_conv(conv: Any, settings: Settings, kind: Any = nn.Conv2d) -> bool:
     """`is_plain` for a convolution, which must also have these settings."""
+    is_unchanged = is_plain(conv, kind.forward) and convolves_as(conv, kind)
+    return is_unchanged and settings == settings_of(conv)
+
+
+def settings_of(conv: Any) -> Settings:
     return (
-        is_plain(conv, kind.forward)
-        and convolves_as(conv, kind)
-        and settings
-        == (
-            conv.kernel_size,
-            conv.stride,
-            conv.padding,
-            conv.dilation,
-            conv.output_padding,
-            conv.groups,
-            conv.padding_mode,
-        )
+        conv.kernel_size,
+        conv.stride,
+        conv.padding,
+        conv.dilation,
+        conv.output_padding,
+        conv.groups,
+        conv.padding_mode,
     )
 
 

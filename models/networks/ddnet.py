@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pdconv import ModulatedDeformConv2d
-from pdconv.extending import is_plain_conv
+from pdconv.extending import PlainConv2d, is_plain_conv
 
 from .imagenet import DenseNet
 from .network import Network, check_choice
@@ -88,7 +88,7 @@ class DDNet(Network):
         check_choice("dense_link", dense_link, (False, True))
         self.dense_link = dense_link
         self.backbone = DenseNet()
-        self.narrow = nn.Conv2d(self.backbone.channels[-1], 256, 3, padding=1)
+        self.narrow = PlainConv2d(self.backbone.channels[-1], 256, 3, padding=1)
         widths = [(256, 128), (128, 128), (256 if dense_link else 128, 64)]
         self.deformable = nn.ModuleList(
             [ModulatedDeformConv2d(*pair, 3, padding=1, bias=False) for pair in widths]

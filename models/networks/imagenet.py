@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pdconv.extending import Countable, absorb_norm, is_plain, is_plain_norm, norm_affine
+from pdconv.extending import (
+    Countable,
+    PlainConv2d,
+    absorb_norm,
+    is_plain,
+    is_plain_norm,
+    norm_affine,
+)
 
 from ..extras import require
 from .backbone import stage_outputs
@@ -119,4 +126,6 @@ class DenseNet(TimmBackbone):
     @staticmethod
     def cut(classifier: Any) -> tuple[nn.Module, list[nn.Module]]:
         layers = list(classifier.features)
+        for layer in [*layers[3].values(), *layers[5].values()]:
+            layer.conv2 = PlainConv2d.of(layer.conv2)
         return nn.Sequential(*layers[:3]), [layers[3], nn.Sequential(*layers[4:6])]

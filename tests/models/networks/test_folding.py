@@ -7,25 +7,13 @@ import pytest
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import pdconv
 
 from ...support import changes
+from ...support.dispatch import Operators
 from ...support.networks import every_variant, tiny_input, unsettled
 from ...support.replicas import replica
-
-
-class Operators(TorchDispatchMode):
-    """Records the operators that run."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.seen.add(operator.name())
-        return operator(*args, **kwargs or {})
 
 
 @every_variant
