@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from pdconv import ModulatedDeformConv2d
+
 from ..runtime import is_bf16_cpu
 from .recipes import Recipe
 
@@ -20,15 +22,17 @@ def make_optimizers(
 ) -> dict[str, torch.optim.Optimizer]:
     """By their names in a checkpoint."""
     decoupled = recipe.optimizer != "adam"
-    in_backbone = set(backbone.parameters())
+    shares = dict.fromkeys(backbone.parameters(), recipe.backbone_rate)
+    for layer in trained.modules():
+        if isinstance(layer, ModulatedDeformConv2d):
+            shares |= dict.fromkeys(layer.predictor.parameters(), recipe.offset_rate)
     groups: dict[tuple[bool, float, float], list[Tensor]] = {}
     for name, parameter in trained.named_parameters():
         is_kernel = parameter.ndim > 1 and not name.endswith(".logits")
         rank = min(len(parameter), parameter[0].numel())
         orthogonalised = recipe.optimizer == "muon" and rank >= MUON_MIN_RANK
         decay = recipe.weight_decay if is_kernel or not decoupled else 0.0
-        share = recipe.backbone_rate if parameter in in_backbone else 1.0
-        groups.setdefault((orthogonalised, share, decay), []).append(parameter)
+        groups.setdefault((orthogonalised, shares.get(parameter, 1.0), decay), []).append(parameter)
 
     def chosen(orthogonalised: bool) -> list[dict[str, Any]]:
         return [

@@ -44,6 +44,7 @@ class Recipe:
     beta2: float = _setting(0.999, "Adam's second beta", within=(0, 1))
     weight_decay: float = _setting(0.0, "weight decay")
     backbone_rate: float = _setting(1.0, "the backbone's share of the learning rate")
+    offset_rate: float = _setting(1.0, "DDNet: the share of it for the layers that predict offsets")
     schedule: str = _setting("steps", "how the rate changes", choices=("steps", "one-cycle"))
     milestones: tuple[float, ...] = _setting(
         (1 / 2, 5 / 6), "steps: shares of the run at which the rate falls tenfold", within=(0, 1)
@@ -191,6 +192,8 @@ SHORT = Recipe(
     cache=True,
     options={"norm": True},
 )
+# No norm follows DDNet's backbone. At one rate for all, the offsets leave the map and never return.
+SHORT_DEFORMABLE = replace(SHORT, lr=1e-3, backbone_rate=4.0, offset_rate=0.05)
 SHORT_EDGES = replace(
     SHORT,
     epochs=10,
@@ -230,6 +233,9 @@ SHIPPED_VIDEO = replace(
     image_batch_size=16,
     stills_per_clip=1,
     pan=True,
+)
+SHIPPED_DEFORMABLE = replace(
+    SHORT_DEFORMABLE, epochs=11, loss=SHIPPED.loss, size=128, start_size=64
 )
 SHIPPED_EDGES = replace(
     SHORT_EDGES, epochs=60, batch_size=6, lr=8e-3, weight_decay=0.1, size=160, turn=15, zoom=0.4
@@ -276,11 +282,13 @@ def _from_nothing(network: str, edges: bool) -> dict[str, Recipe]:
     family = network.partition("-")[0]
     if edges:
         recipes = {"paper": PIDINET, "short": SHORT_EDGES, "shipped": SHIPPED_EDGES}
+    elif family == "stdnet":
+        recipes = {"paper": STDNET, "short": SHORT, "shipped": SHIPPED_VIDEO}
+    elif family == "ddnet":
+        recipes = {"paper": DDNET, "short": SHORT_DEFORMABLE, "shipped": SHIPPED_DEFORMABLE}
     else:
-        sdnet = replace(SDNET, size=384) if network == "sdnet-a" else SDNET
-        paper = {"stdnet": STDNET, "ddnet": DDNET}.get(family, sdnet)
-        shipped = SHIPPED_VIDEO if family == "stdnet" else SHIPPED
-        recipes = {"paper": paper, "short": SHORT, "shipped": shipped}
+        paper = replace(SDNET, size=384) if network == "sdnet-a" else SDNET
+        recipes = {"paper": paper, "short": SHORT, "shipped": SHIPPED}
     # Only SDNet has the option of norms, and only PiDiNet has side maps.
     lacking: dict[str, Any] = {} if network == "sdnet" else {"options": {}}
     lacking |= {} if finds_edges(network) else {"side_loss": 0.0}

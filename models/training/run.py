@@ -28,7 +28,7 @@ from ..threads import usable_threads
 from .checkpoints import IMAGE_STAGE, RunFolder, exclusive_use, started_in_version
 from .datasets import Shot, fingerprint
 from .learner import Learner
-from .recipes import Recipe, recipe_for
+from .recipes import SHORT, Recipe, recipe_for
 from .selection import Selection, choose_splits, find_codings
 from .stage import Pace, Stage
 from .supply import Supply, find_unreadable
@@ -94,6 +94,8 @@ def train(
         if version == 1:
             preset = preset or "paper"
             settings = {"edges": False} | settings
+            if preset == "short":  # which had the same rates for every network
+                settings = {"lr": SHORT.lr, "backbone_rate": 1.0, "offset_rate": 1.0} | settings
         network, recipe, trained_on = _starting_point(model, weights, preset, settings)
         if backbone:
             _take_backbone(network, backbone, weights)

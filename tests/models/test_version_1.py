@@ -98,3 +98,16 @@ def test_a_run_from_trained_weights_resumes_with_the_recipe_that_it_began_with(
         weights = models.train(data, run, epochs=epochs, milestones=1, **given)
     assert weights.read_bytes() == (tmp_path / "unbroken/weights.safetensors").read_bytes()
     assert torch.load(run / "checkpoint.pt")["version"] == 2
+
+
+def test_a_short_run_of_ddnet_resumes_at_the_rates_that_it_began_with(tmp_path):
+    data, run = tmp_path / "data", tmp_path / "run"
+    write_pairs(data / "images", data / "masks", "12")
+    given = {"model": "ddnet", "preset": "short", "size": 16, "batch_size": 2, "device": "cpu"}
+    models.train(data, run, epochs=1, lr=6e-3, backbone_rate=1, offset_rate=1, **given)
+    state = torch.load(run / "checkpoint.pt")
+    del state["settings"]["offset_rate"]
+    torch.save(state | {"version": 1}, run / "checkpoint.pt")
+    models.train(data, run, epochs=2, **given)
+    resumed = torch.load(run / "checkpoint.pt")
+    assert resumed["step"] == 2 and resumed["settings"]["lr"] == 6e-3

@@ -87,3 +87,18 @@ def test_an_overflow_in_fp16_skips_both_optimisers(overflowing):
     assert not learner.state_dict()["muon"]["state"]
     take_step(learner)
     assert values(learner.network).isfinite().all() and not values(learner.network).equal(before)
+
+
+@pytest.mark.parametrize("preset", ["short", "shipped"])
+def test_ddnets_offsets_learn_far_slower_than_its_backbone(preset):
+    """At the backbone's rate they leave the map within 60 steps, and nothing more is learnt."""
+    torch.manual_seed(0)
+    network = models.create("ddnet")
+    learner = Learner(network, recipe_for("ddnet", preset), World(torch.device("cpu")))
+    parts = (network.backbone, network.deformable[0].predictor)
+    before = [values(part) for part in parts]
+    take_step(learner)
+    backbone, offsets = (
+        (values(p) - old).abs().mean() for p, old in zip(parts, before, strict=True)
+    )
+    assert 0 < offsets < backbone / 30
