@@ -255,7 +255,7 @@ FINE_TUNE = Recipe(
     jitter=0.1,
     held_out=0.1,
 )
-PRESETS = ("paper", "short", "shipped", "enlarge", "fine-tune")
+PRESETS = ("paper", "short", "shipped", "fine-tune")
 
 
 def recipe_for(
@@ -268,22 +268,17 @@ def recipe_for(
     if preset not in PRESETS:
         raise ValueError(f"preset must be one of {', '.join(PRESETS)}, not {preset}")
     edges = changes.get("edges", finds_edges(network))
-    recipes = _from_nothing(network, edges)
-    if preset in recipes:
-        recipe = recipes[preset]
-    elif trained_on is None:
-        raise ValueError(f"the {preset} preset needs --weights for the whole network")
-    elif preset == "enlarge":
-        recipe = _enlarging(trained_on, recipes["shipped"])
-    else:
+    if preset == "fine-tune":
         recipe = _fine_tuning(trained_on, edges)
+    else:
+        recipe = _from_nothing(network, edges)[preset]
     changes["options"] = recipe.options | changes.get("options", {})
     changes.setdefault("start_size", min(recipe.start_size, changes.get("size", recipe.size)))
     return replace(recipe, **changes)
 
 
 def _from_nothing(network: str, edges: bool) -> dict[str, Recipe]:
-    """The network's presets that need no trained weights."""
+    """The network's other presets."""
     family = network.partition("-")[0]
     if edges:
         recipes = {"paper": PIDINET, "short": SHORT_EDGES, "shipped": SHIPPED_EDGES}
@@ -300,24 +295,9 @@ def _from_nothing(network: str, edges: bool) -> dict[str, Recipe]:
     return {preset: replace(recipe, **lacking) for preset, recipe in recipes.items()}
 
 
-def _enlarging(trained_on: Preprocessing, shipped: Recipe) -> Recipe:
-    if shipped.edges or not trained_on.size:
-        raise ValueError(
-            "the enlarge preset needs a network that finds salient objects at a fixed size"
-        )
-    return replace(
-        shipped,
-        epochs=4,
-        batch_size=shipped.batch_size // 2,
-        teacher="",
-        lr=shipped.lr / 4,
-        size=math.ceil(1.5 * trained_on.size / SIZE_STEP) * SIZE_STEP,
-        start_size=trained_on.size,
-        clip_length=trained_on.clip_length or shipped.clip_length,
-    )
-
-
-def _fine_tuning(trained_on: Preprocessing, edges: bool) -> Recipe:
+def _fine_tuning(trained_on: Preprocessing | None, edges: bool) -> Recipe:
+    if trained_on is None:
+        raise ValueError("the fine-tune preset needs --weights for the whole network")
     return replace(
         FINE_TUNE,
         size=trained_on.size or FINE_TUNE.size,

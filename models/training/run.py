@@ -65,8 +65,8 @@ def train(
         model: The network's name. By default the one in `weights`, or else SDNet.
         weights: Weights to start from, in place of random ones.
         backbone: Another network's weights, such as SDNet's "duts", whose backbone to start from.
-        preset: "paper", "short", "shipped", "enlarge" or "fine-tune". By default the last if
-            `weights` are a whole network's, and else the first. `settings` change its `Recipe`.
+        preset: "paper", "short", "shipped" or "fine-tune". By default the last if `weights` are
+            those of a whole network, and else the first. `settings` change its `Recipe`.
         train_on: The splits to learn from, among "train", "val", "test" and "unlisted".
         image_set: The subfolder of ImageSets whose lists count, where there are several.
         object_values, ignore_values: The masks' values that are the object, and that do not

@@ -1,5 +1,5 @@
 from pdconv.models.networks.imagenet import TimmBackbone
-from pdconv.models.training.recipes import FINE_TUNE, recipe_for
+from pdconv.models.training.recipes import FINE_TUNE
 from pdconv.models.training.stage import Stage
 
 from pdconv import models
@@ -82,24 +82,3 @@ def test_a_video_network_starts_from_sdnets_backbone(
     train = ("train", "--data", stills, "-o", tmp_path / "run", "--backbone", tiny_weights)
     assert "does not fit stdnet: its stem" in fails(*train, "--model", "stdnet")
     assert "not both" in fails(*train, "--weights", "duts")
-
-
-def test_enlarging_grows_from_the_trained_size_to_half_as_much_again(
-    tmp_path, stills, succeeds, tiny_weights
-):
-    start = ("--weights", tiny_weights, "--preset", "enlarge", "--epochs", 2, "--batch-size", 5)
-    printed = succeeds("train", "--data", stills, *start, "-o", tmp_path / "run").err
-    assert "epoch 1/2, size 32" in printed and "epoch 2/2, size 48" in printed
-    assert models.load(tmp_path / "run/weights.safetensors").preprocessing.size == 48
-
-
-def test_enlarging_keeps_what_is_particular_to_a_network():
-    video = recipe_for("stdnet", "enlarge", models.Preprocessing(176, clip_length=6))
-    assert (video.start_size, video.size, video.clip_length) == (176, 272, 6)
-    assert recipe_for("ddnet", "enlarge", models.Preprocessing(128)).offset_rate == 0.05
-
-
-def test_enlarging_needs_trained_weights_of_a_fixed_size(tmp_path, stills, fails):
-    train = ("train", "--data", stills, "-o", tmp_path, "--preset", "enlarge")
-    assert "enlarge preset needs --weights" in fails(*train)
-    assert "at a fixed size" in fails(*train, "--model", "pidinet-small", "--weights", "bsds")
